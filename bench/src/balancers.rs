@@ -1,0 +1,5 @@
+//! Benchmarks: balancers.
+
+pub async fn run(_only: Option<&str>) -> anyhow::Result<()> {
+    Ok(())
+}

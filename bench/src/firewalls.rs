@@ -1,0 +1,5 @@
+//! Benchmarks: firewalls.
+
+pub async fn run(_only: Option<&str>) -> anyhow::Result<()> {
+    Ok(())
+}

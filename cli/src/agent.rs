@@ -1,0 +1,3 @@
+//! The `fairlead-agent` program.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! One interface to OpenStack and the host cloud.

@@ -1,0 +1,90 @@
+//! Pausing a service: when an operator asks, and when its database turns out to be a restored one.
+
+use fairlead_proto::Result;
+use fairlead_proto::internal::{Mode, ModeSpec};
+use fairlead_proto::v1::{DiagnoseResponse, Finding, SetPausedRequest, SetPausedResponse};
+use fairlead_rpc::Caller;
+
+use crate::writer::{Job, Write};
+use crate::{Store, Stored, Tx, View};
+
+const NAME: &str = "mode";
+
+pub(crate) struct Modes;
+
+impl Stored for Modes {
+    type Kind = Mode;
+}
+
+impl View {
+    pub fn mode(&self) -> ModeSpec {
+        self.get::<Mode>("", NAME).map(|mode| mode.spec.clone()).unwrap_or_default()
+    }
+
+    /// While paused, no reconciler runs.
+    pub fn is_paused(&self) -> bool {
+        self.get::<Mode>("", NAME).is_some_and(|mode| mode.spec.paused)
+    }
+
+    /// Whether the data is known to be out of date. Nothing may then be handed out, or sent to an agent.
+    pub fn is_restored(&self) -> bool {
+        self.get::<Mode>("", NAME).is_some_and(|mode| !mode.spec.restored.is_empty())
+    }
+}
+
+impl Tx<'_> {
+    /// Starts a new epoch, paused, unless that has happened already.
+    pub fn notice_restore(&mut self, evidence: &str) {
+        let mode = self.view().mode();
+        if mode.restored.is_empty() {
+            tracing::warn!("pausing, because the database was restored: {evidence}");
+            self.put(Mode::new(
+                NAME,
+                ModeSpec { paused: true, restored: evidence.to_owned(), epoch: mode.epoch + 1, ..mode },
+            ));
+        }
+    }
+}
+
+/// The first write after each load: compares the database with the one that the data was last seen in.
+pub(crate) fn settle(database: String, rewound: bool) -> Box<dyn Job> {
+    let write = move |tx: &mut Tx<'_>| {
+        let known = tx.view().mode().database;
+        if rewound {
+            tx.notice_restore("it lacks writes that a running replica has seen");
+        } else if !known.is_empty() && known != database {
+            tx.notice_restore("it is not the one that the data was written to");
+        }
+        tx.put(Mode::new(NAME, ModeSpec { database: database.clone(), ..tx.view().mode() }));
+        Ok(())
+    };
+    Box::new(Write { keys: Vec::new(), fence: None, write, result: None, caller: tokio::sync::oneshot::channel().0 })
+}
+
+pub(crate) async fn set_paused(store: Store, _: Caller, request: SetPausedRequest) -> Result<SetPausedResponse> {
+    let write = move |tx: &mut Tx<'_>| {
+        let mut mode = ModeSpec { paused: request.paused, ..tx.view().mode() };
+        if !mode.paused {
+            mode.restored.clear();
+        }
+        tx.put(Mode::new(NAME, mode));
+        Ok(SetPausedResponse {})
+    };
+    store.write(write).await
+}
+
+impl Store {
+    /// This service's answer to Diagnose: its own findings, and whether it is paused.
+    pub fn diagnosis(&self, mut findings: Vec<Finding>) -> DiagnoseResponse {
+        let (service, mode) = (self.service(), self.view().mode());
+        if mode.paused {
+            let problem = match mode.restored.as_str() {
+                "" => "an operator paused it".to_owned(),
+                evidence => format!("paused, because the database was restored: {evidence}"),
+            };
+            let remedy = "settle the other findings, then run `fairlead resume`".to_owned();
+            findings.insert(0, Finding { subject: service.to_owned(), problem, remedy });
+        }
+        DiagnoseResponse { findings, services: vec![service.to_owned()] }
+    }
+}

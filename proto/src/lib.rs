@@ -1,0 +1,49 @@
+//! The Fairlead API: the compiled protos, and the rules of the resource model that clients and
+//! services both need.
+
+mod conditions;
+mod error;
+pub mod fields;
+pub mod labels;
+mod method;
+mod resource;
+
+use std::sync::LazyLock;
+
+pub use conditions::{Conditions, READY};
+pub use error::{Code, Error, Result};
+pub use method::{Streaming, Unary};
+use prost_reflect::DescriptorPool;
+pub use prost_types::Timestamp;
+pub use resource::{
+    ApplyRequest, ApplyResponse, Kind, ListResponse, Paths, Resource, SERVICE_OWNER, Spec, WatchResponse,
+};
+
+/// The public API.
+#[allow(clippy::all)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/fairlead.v1.rs"));
+    include!(concat!(env!("OUT_DIR"), "/fairlead.v1.kinds.rs"));
+}
+
+/// What services store, and say only to each other.
+pub use nested::v1 as internal;
+
+/// Generated code reaches the public package as `super::super::v1`.
+mod nested {
+    #[allow(clippy::all)]
+    pub mod v1 {
+        include!(concat!(env!("OUT_DIR"), "/fairlead.internal.v1.rs"));
+        include!(concat!(env!("OUT_DIR"), "/fairlead.internal.v1.kinds.rs"));
+    }
+}
+
+/// Every proto file with its comments and options, as an encoded `FileDescriptorSet`.
+pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+pub static DESCRIPTORS: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTOR_SET).expect("the build script decoded the same bytes"));
+
+pub fn now() -> Timestamp {
+    std::time::SystemTime::now().into()
+}

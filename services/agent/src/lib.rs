@@ -1,0 +1,1 @@
+//! The data plane on a balancer machine.

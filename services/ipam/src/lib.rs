@@ -1,0 +1,17 @@
+//! Address pools and allocations.
+
+use fairlead_rpc::ServeArgs;
+use fairlead_store::{Store, StoreArgs};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    serve: ServeArgs,
+    #[command(flatten)]
+    store: StoreArgs,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (_, router) = Store::builder("ipam").open(&args.store).await?;
+    args.serve.serve(router).await
+}

@@ -1,0 +1,14 @@
+//! Every end-to-end test, in one binary. Those that need a lab or Docker are `#[ignore]`d, and run under `make test-labs`.
+
+mod access;
+mod addresses;
+mod balancers;
+mod clouds;
+mod deploy;
+mod dev;
+mod failover;
+mod firewalls;
+mod kube;
+mod manifests;
+mod quickstart;
+mod store;
