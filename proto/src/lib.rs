@@ -1,6 +1,7 @@
 //! The Fairlead API: the compiled protos, and the rules of the resource model that clients and
 //! services both need.
 
+pub mod cluster_cidr;
 mod conditions;
 mod error;
 pub mod fields;
