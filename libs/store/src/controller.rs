@@ -92,7 +92,7 @@ impl<R: Reconciler> Controller<R> {
                 biased;
                 Ok(()) = shards.changed() => self.start_over(),
                 commit = commits.recv() => match commit {
-                    Ok(commit) if !commit.reloaded && !commit.changes.iter().any(|it| it.key.kind() == "Mode") => {
+                    Ok(commit) if !commit.concerns_everything() => {
                         commit.changes.iter().for_each(|change| self.notice(change, &commit.view));
                     }
                     _ => self.start_over(),

@@ -26,4 +26,4 @@ pub use rules::{Admission, Deletion, Index, Rules, Stored};
 pub use store::{Builder, Commit, Store};
 pub use task::Task;
 pub use tx::Tx;
-pub use view::View;
+pub use view::{DELETING, View};

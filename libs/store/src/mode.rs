@@ -33,16 +33,12 @@ impl View {
 }
 
 impl Tx<'_> {
-    /// Starts a new epoch, paused, unless that has happened already.
-    pub fn notice_restore(&mut self, evidence: &str) {
+    /// Starts a new epoch, paused. It is later than the stored one, and than the one that a `witness` has seen.
+    pub fn notice_restore(&mut self, evidence: &str, witness: u64) {
+        tracing::warn!("pausing, because the database was restored: {evidence}");
         let mode = self.view().mode();
-        if mode.restored.is_empty() {
-            tracing::warn!("pausing, because the database was restored: {evidence}");
-            self.put(Mode::new(
-                NAME,
-                ModeSpec { paused: true, restored: evidence.to_owned(), epoch: mode.epoch + 1, ..mode },
-            ));
-        }
+        let epoch = mode.epoch.max(witness) + 1;
+        self.put(Mode::new(NAME, ModeSpec { paused: true, restored: evidence.to_owned(), epoch, ..mode }));
     }
 }
 
@@ -51,9 +47,9 @@ pub(crate) fn settle(database: String, rewound: bool) -> Box<dyn Job> {
     let write = move |tx: &mut Tx<'_>| {
         let known = tx.view().mode().database;
         if rewound {
-            tx.notice_restore("it lacks writes that a running replica has seen");
+            tx.notice_restore("it lacks writes that a running replica has seen", 0);
         } else if !known.is_empty() && known != database {
-            tx.notice_restore("it is not the one that the data was written to");
+            tx.notice_restore("it is not the one that the data was written to", 0);
         }
         tx.put(Mode::new(NAME, ModeSpec { database: database.clone(), ..tx.view().mode() }));
         Ok(())

@@ -148,11 +148,13 @@ impl Change {
     }
 }
 
+type Decoded = Result<Arc<dyn AnyResource>, prost::DecodeError>;
+
 /// How to store one kind, with its type erased.
 pub(crate) struct KindInfo {
     pub(crate) cached: bool,
     links: fn(&dyn Any) -> Vec<Link>,
-    decode: fn(&[u8]) -> Result<Arc<dyn AnyResource>, prost::DecodeError>,
+    decode: fn(&[u8]) -> Decoded,
     encode: fn(&Record) -> Vec<u8>,
 }
 

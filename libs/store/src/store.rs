@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use backon::{ConstantBuilder, Retryable};
+use fairlead_proto::internal::Mode;
 use fairlead_proto::v1::system_service;
 use fairlead_proto::{Error, Kind, Result};
 use fairlead_rpc::Router;
@@ -33,6 +34,13 @@ pub struct Commit {
     pub changes: Vec<Change>,
     /// The view was read afresh, and anything may have changed unannounced.
     pub reloaded: bool,
+}
+
+impl Commit {
+    /// After a reload, a pause or a resume, following the changes one by one is not enough.
+    pub fn concerns_everything(&self) -> bool {
+        self.reloaded || self.changes.iter().any(|change| change.key.kind() == Mode::KIND)
+    }
 }
 
 pub(crate) struct Shared {

@@ -8,7 +8,7 @@ use imbl::OrdMap;
 use crate::{Change, Key, Record};
 
 /// The condition of a resource whose deletion was asked for. True once clean-up has begun.
-pub(crate) const DELETING: &str = "Deleting";
+pub const DELETING: &str = "Deleting";
 
 /// Holds the cached kinds. Cloning is free, and a clone never changes.
 #[derive(Clone, Default)]
@@ -26,6 +26,11 @@ impl View {
 
     pub fn get<K: Kind>(&self, project: &str, name: &str) -> Option<Arc<K>> {
         self.record(&Key::new::<K>(project, name))?.shared()
+    }
+
+    /// As `get`, borrowed.
+    pub fn find<K: Kind>(&self, project: &str, name: &str) -> Option<&K> {
+        self.record(&Key::new::<K>(project, name))?.get()
     }
 
     /// A resource to build on. One that is being deleted counts, until its clean-up begins.
