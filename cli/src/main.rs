@@ -47,7 +47,6 @@ enum Command {
     #[command(subcommand)]
     Dev(dev::Command),
     /// Run one service
-    #[command(subcommand)]
     Serve(serve::Command),
 }
 

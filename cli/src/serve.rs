@@ -2,8 +2,18 @@
 
 use std::process::ExitCode;
 
+use fairlead_rpc::telemetry::TelemetryArgs;
+
+#[derive(clap::Args)]
+pub struct Command {
+    #[command(subcommand)]
+    service: Service,
+    #[command(flatten)]
+    telemetry: TelemetryArgs,
+}
+
 #[derive(clap::Subcommand)]
-pub enum Command {
+enum Service {
     /// The public endpoint
     Gateway(fairlead_gateway::Args),
     /// Address pools and allocations
@@ -20,15 +30,15 @@ pub enum Command {
 
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
+        let Self { service, telemetry } = self;
         tokio::runtime::Runtime::new()?.block_on(async {
-            fairlead_rpc::telemetry::init();
-            match self {
-                Self::Gateway(args) => fairlead_gateway::run(args).await,
-                Self::Ipam(args) => fairlead_ipam::run(args).await,
-                Self::Lbm(args) => fairlead_lbm::run(args).await,
-                Self::Firewall(args) => fairlead_firewall::run(args).await,
-                Self::Host(args) => fairlead_host::run(args).await,
-                Self::Kube(args) => fairlead_kube::run(args).await,
+            match service {
+                Service::Gateway(args) => telemetry.observe("gateway", fairlead_gateway::run(args)).await,
+                Service::Ipam(args) => telemetry.observe("ipam", fairlead_ipam::run(args)).await,
+                Service::Lbm(args) => telemetry.observe("lbm", fairlead_lbm::run(args)).await,
+                Service::Firewall(args) => telemetry.observe("firewall", fairlead_firewall::run(args)).await,
+                Service::Host(args) => telemetry.observe("host", fairlead_host::run(args)).await,
+                Service::Kube(args) => telemetry.observe("kube", fairlead_kube::run(args)).await,
             }
         })?;
         Ok(ExitCode::SUCCESS)

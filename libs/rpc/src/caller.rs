@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 pub(crate) const PROJECT: HeaderName = HeaderName::from_static("fairlead-project");
 const ROLE: HeaderName = HeaderName::from_static("fairlead-role");
 const CLOUDS: HeaderName = HeaderName::from_static("fairlead-clouds");
+const MAX_RESOURCES: HeaderName = HeaderName::from_static("fairlead-max-resources");
 
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -16,13 +17,15 @@ pub struct Caller {
     pub role: Role,
     /// The clouds granted to the project, its default first.
     pub clouds: Vec<String>,
+    /// How many of each kind the project may hold, if it has a limit of its own.
+    pub max_resources: Option<u32>,
     /// The bearer token, where the gateway left it for the service to check. Agents' only.
     pub token: Option<String>,
 }
 
 impl Caller {
     pub fn service(project: &str) -> Self {
-        Self { project: project.to_owned(), role: Role::Service, clouds: Vec::new(), token: None }
+        Self { project: project.to_owned(), role: Role::Service, clouds: Vec::new(), max_resources: None, token: None }
     }
 
     /// A call without a role did not pass the gateway, so it is a service's.
@@ -32,6 +35,7 @@ impl Caller {
             project: text(PROJECT).unwrap_or_default().to_owned(),
             role: text(ROLE).map_or(Role::Service, |role| Role::from_str_name(role).unwrap_or_default()),
             clouds: text(CLOUDS).unwrap_or_default().split_terminator(',').map(str::to_owned).collect(),
+            max_resources: text(MAX_RESOURCES).and_then(|limit| limit.parse().ok()),
             token: text(http::header::AUTHORIZATION).and_then(|it| it.strip_prefix("Bearer ")).map(str::to_owned),
         }
     }
@@ -41,6 +45,10 @@ impl Caller {
         headers.insert(PROJECT, HeaderValue::from_str(&self.project).map_err(Error::internal)?);
         headers.insert(ROLE, HeaderValue::from_static(self.role.as_str_name()));
         headers.insert(CLOUDS, HeaderValue::from_str(&self.clouds.join(",")).map_err(Error::internal)?);
+        match self.max_resources {
+            Some(limit) => headers.insert(MAX_RESOURCES, limit.into()),
+            None => headers.remove(MAX_RESOURCES),
+        };
         Ok(())
     }
 

@@ -17,6 +17,7 @@ use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
 
 use crate::codec::Encoded;
+use crate::telemetry::trace::Cause;
 use crate::{Channel, Replies, caller};
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -57,6 +58,13 @@ impl Client {
     /// If `project` is no valid name. Check a user's input with `fields::name` first.
     pub fn in_project(&self, project: &str) -> Self {
         self.with_header(caller::PROJECT, HeaderValue::from_str(project).expect("a project's name is ASCII"))
+    }
+
+    /// Puts its calls in that trace, for a process that records none of its own.
+    pub fn in_trace(&self, traceparent: &str) -> Self {
+        let mut client = self.clone();
+        Cause::from_text(traceparent).write_header(Arc::make_mut(&mut client.headers));
+        client
     }
 
     fn with_header(&self, name: http::HeaderName, value: HeaderValue) -> Self {
@@ -108,8 +116,9 @@ impl Client {
     }
 
     fn request(&self, message: Vec<u8>) -> tonic::Request<Vec<u8>> {
-        let metadata = MetadataMap::from_headers((*self.headers).clone());
-        tonic::Request::from_parts(metadata, http::Extensions::new(), message)
+        let mut headers = (*self.headers).clone();
+        Cause::current().write_header(&mut headers);
+        tonic::Request::from_parts(MetadataMap::from_headers(headers), http::Extensions::new(), message)
     }
 
     async fn persist<T, Call: Future<Output = Result<T>>>(&self, call: impl Fn() -> Call) -> Result<T> {
@@ -120,7 +129,7 @@ impl Client {
             .with_max_delay(Duration::from_millis(500))
             .with_total_delay(Some(self.patience))
             .without_max_times();
-        attempt.retry(pauses).when(Error::is_transient).await
+        attempt.retry(pauses).when(|error| error.is_transient() || error.reason == "RateLimited").await
     }
 
     pub async fn apply<K: Kind>(&self, resource: K) -> Result<K> {

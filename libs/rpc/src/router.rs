@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use fairlead_proto::{Code, Error, Result, Streaming, Unary};
@@ -12,9 +13,15 @@ use prost::Message;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::server::Grpc;
+use tracing::Instrument;
 
 use crate::codec::Encoded;
+use crate::telemetry::metrics::{self, Label, Timer};
+use crate::telemetry::trace::{self, Cause};
 use crate::{Caller, MAX_REQUEST_BYTES};
+
+static CALLS: Timer =
+    Timer::new("fairlead_rpc_duration_seconds", "Calls that a service answered, or streams that it began");
 
 /// The replies of a streaming call.
 pub type Replies<Reply> = BoxStream<'static, Result<Reply>>;
@@ -68,11 +75,28 @@ impl Router {
     }
 
     pub async fn handle(self: Arc<Self>, request: http::Request<Body>) -> http::Response<Body> {
+        let Some((path, route)) = self.routes.get_key_value(request.uri().path()) else {
+            let message = format!("there is no method {}", request.uri().path());
+            return Status::from(Error::new(Code::Unimplemented, "UnknownMethod", message)).into_http();
+        };
+        let (started, span) = (Instant::now(), Cause::from_headers(request.headers()).adopt(trace::call(path)));
+        let response = route.call(request).instrument(span.clone()).await;
+        // A refusal has its status in the headers.
+        let code =
+            response.headers().get(Status::GRPC_STATUS).map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+        CALLS.record(started.elapsed(), &[Label::new("method", &path[1..]), metrics::code(code)]);
+        trace::ended(&span, code);
+        response
+    }
+}
+
+impl Route {
+    async fn call(&self, request: http::Request<Body>) -> http::Response<Body> {
         let caller = Caller::from_headers(request.headers());
         let mut grpc = Grpc::new(Encoded).max_decoding_message_size(MAX_REQUEST_BYTES);
-        match self.routes.get(request.uri().path()) {
-            Some(Route::Unary(handler)) => grpc.unary(answer(handler, caller, |reply| reply), request).await,
-            Some(Route::Streaming(handler)) => {
+        match self {
+            Self::Unary(handler) => grpc.unary(answer(handler, caller, |reply| reply), request).await,
+            Self::Streaming(handler) => {
                 // A stream never ends by itself, so it must end for a drain to finish.
                 let until_shutdown = |replies: Replies<Vec<u8>>| {
                     let stopping = futures::stream::once(async {
@@ -84,10 +108,6 @@ impl Router {
                     both.scan((), |(), reply| std::future::ready(reply)).map_err(Status::from).boxed()
                 };
                 grpc.server_streaming(answer(handler, caller, until_shutdown), request).await
-            }
-            None => {
-                let message = format!("there is no method {}", request.uri().path());
-                Status::from(Error::new(Code::Unimplemented, "UnknownMethod", message)).into_http()
             }
         }
     }

@@ -104,9 +104,9 @@ impl Secrets {
         service.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate()?;
 
-        write_private(&self.certificate(), &service.signed_by(&key, &ca)?.pem())?;
-        write_private(&self.key(), &key.serialize_pem())?;
-        write_private(&self.ca(), &ca.pem())
+        write_private(&self.certificate(), service.signed_by(&key, &ca)?.pem())?;
+        write_private(&self.key(), key.serialize_pem())?;
+        write_private(&self.ca(), ca.pem())
     }
 }
 

@@ -19,6 +19,7 @@ use tonic::body::Body;
 
 use crate::channel::{CONNECTION_WINDOW, KEEP_ALIVE, STREAM_WINDOW};
 use crate::secrets::Secrets;
+use crate::telemetry::probes;
 use crate::tls::{self, Clients};
 use crate::{Channel, Client, Router};
 
@@ -67,6 +68,7 @@ pub async fn shutdown_signal() {
 }
 
 /// Answers HTTP/1.1 and HTTP/2 requests with `handle`, until SIGTERM and the calls in flight have ended.
+/// A request from anyone has its sender's `SocketAddr` among its extensions.
 pub async fn serve<Handle, Answer>(args: &ServeArgs, clients: Clients, handle: Handle) -> anyhow::Result<()>
 where
     Handle: Fn(http::Request<Body>) -> Answer + Clone + Send + Sync + 'static,
@@ -75,6 +77,7 @@ where
     let tls = tls::server(&args.secrets, clients)?;
     let listener = TcpListener::bind(args.listen).await.with_context(|| format!("cannot listen on {}", args.listen))?;
     tracing::info!(address = %args.listen, "serving");
+    probes::report(probes::SERVING, true);
 
     let mut http = Builder::new(TokioExecutor::new());
     http.http1().timer(TokioTimer::new());
@@ -82,6 +85,8 @@ where
         .timer(TokioTimer::new())
         .keep_alive_interval(KEEP_ALIVE * 3)
         .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        // The default of 20 would end a busy connection, and all its calls, when a client gives up on a few.
+        .max_pending_accept_reset_streams(STREAMS_PER_CONNECTION as usize)
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW);
     let http = Arc::new(http);
@@ -92,8 +97,8 @@ where
             accepted = listener.accept() => accepted,
             () = shutdown_signal() => break,
         };
-        let socket = match accepted.and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket)) {
-            Ok(socket) => socket,
+        let (socket, peer) = match accepted.and_then(|accepted| accepted.0.set_nodelay(true).map(|()| accepted)) {
+            Ok(accepted) => accepted,
             Err(error) => {
                 // Out of descriptors, most likely. Closing connections will free some.
                 tracing::warn!(%error, "cannot accept a connection");
@@ -105,7 +110,10 @@ where
         let (http, handle, watcher) = (http.clone(), handle.clone(), connections.watcher());
         tokio::spawn(async move {
             let Ok(Ok(stream)) = handshake.await else { return };
-            let service = hyper::service::service_fn(move |request: http::Request<hyper::body::Incoming>| {
+            let service = hyper::service::service_fn(move |mut request: http::Request<hyper::body::Incoming>| {
+                if matches!(clients, Clients::Anyone) {
+                    request.extensions_mut().insert(peer);
+                }
                 handle(request.map(Body::new)).map(Ok::<_, Infallible>)
             });
             if let Err(error) = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await {
@@ -114,6 +122,7 @@ where
         });
     }
 
+    probes::report(probes::SERVING, false);
     drop(listener);
     if timeout(DRAIN, connections.shutdown()).await.is_err() {
         tracing::warn!("stopping with calls still in flight");

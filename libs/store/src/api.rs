@@ -17,6 +17,9 @@ const MAX_PAGE: usize = 5000;
 const MAX_PAGE_BYTES: usize = 3 << 20;
 /// A page ends after this many rows, however few of them the selector took.
 const MAX_SCAN: usize = 100_000;
+/// Of one kind in a project, unless it has a limit of its own. Cached kinds take memory in every replica.
+const MAX_CACHED: u32 = 100_000;
+const MAX_UNCACHED: u32 = 10_000_000;
 const MAX_OWNER_BYTES: usize = 512;
 /// How many of a resource's users a reply or a condition names.
 pub(crate) const NAMED_USERS: usize = 10;
@@ -144,7 +147,7 @@ impl Tx<'_> {
                 }
             }
             None if !given.etag.is_empty() => return Err(Error::not_found(kind, &given.name)),
-            None => {}
+            None => self.check_room::<R::Kind>(caller)?,
         }
 
         let Metadata { name, labels, owner, .. } = given;
@@ -162,6 +165,23 @@ impl Tx<'_> {
             Some(_) => Outcome::Unchanged,
         };
         Ok(ApplyResponse { resource: Arc::unwrap_or_clone(resource), outcome: outcome.into(), notes: admission.notes })
+    }
+
+    /// What services make for a resource is bounded by that resource, and is never refused.
+    fn check_room<K: Kind>(&self, caller: &Caller) -> Result<()> {
+        let scope = Key::new::<K>(&caller.project, "");
+        let limit =
+            caller.max_resources.unwrap_or(if self.kinds.is_cached(&scope) { MAX_CACHED } else { MAX_UNCACHED });
+        if caller.role != Role::Service && self.view().counts.get(scope.as_str()).is_some_and(|it| *it >= limit.into())
+        {
+            let message = format!(
+                "project {:?} is at its limit of {limit} of the kind {} (maxResources)",
+                caller.project,
+                K::KIND
+            );
+            return Err(Error::new(Code::ResourceExhausted, "TooManyResources", message));
+        }
+        Ok(())
     }
 }
 

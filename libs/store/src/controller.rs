@@ -6,12 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fairlead_proto::{Conditions, Error, Kind, READY, Result};
+use fairlead_rpc::telemetry::trace::Cause;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use crate::api::NAMED_USERS;
+use crate::metrics::Passes;
 use crate::queue::{Finish, Queue};
 use crate::view::DELETING;
 use crate::{Change, Key, Store, Task, View};
@@ -66,6 +68,7 @@ impl Store {
             queue: Queue::default(),
             passes: JoinSet::new(),
             running: HashMap::new(),
+            metrics: Passes::new(R::Kind::KIND),
         };
         tokio::spawn(controller.run(wakes));
     }
@@ -78,6 +81,7 @@ struct Controller<R> {
     queue: Queue,
     passes: JoinSet<(Finish, i64)>,
     running: HashMap<tokio::task::Id, (Key, AbortHandle)>,
+    metrics: Passes,
 }
 
 impl<R: Reconciler> Controller<R> {
@@ -98,13 +102,17 @@ impl<R: Reconciler> Controller<R> {
                     _ => self.start_over(),
                 },
                 Some(key) = wakes.recv() => {
-                    self.wake(&key);
-                    self.wake_linked(&key, &self.store.view());
+                    self.wake(&key, &Cause::default());
+                    self.wake_linked(&key, &self.store.view(), &Cause::default());
                 }
                 Some(ended) = self.passes.join_next_with_id() => {
                     let (id, (finish, written)) = ended.unwrap_or_else(|error| (error.id(), (Finish::Failed, 0)));
                     if let Some((key, _)) = self.running.remove(&id) {
+                        self.metrics.ended(&key, &finish);
                         self.queue.finish(&key, finish, written);
+                        if self.store.view().get::<R::Kind>(key.project(), key.name()).is_some_and(|it| it.is_ready()) {
+                            self.queue.settled(&key);
+                        }
                     }
                 }
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
@@ -137,35 +145,42 @@ impl<R: Reconciler> Controller<R> {
                 _ => true,
             };
             self.queue.changed(&change.key, if edited { i64::MAX } else { change.revision });
+            if edited {
+                self.queue.edited_by(&change.key, &change.cause);
+            }
         }
-        self.wake_linked(&change.key, view);
+        self.wake_linked(&change.key, view, &change.cause);
         for link in change.old.iter().chain(&change.new).flat_map(|record| &record.links) {
-            self.wake(&link.target);
+            self.wake(&link.target, &change.cause);
         }
         for key in self.reconciler.wakes(change, view) {
-            self.wake(&key);
+            self.wake(&key, &change.cause);
         }
     }
 
-    fn wake(&mut self, key: &Key) {
+    fn wake(&mut self, key: &Key, cause: &Cause) {
         if key.starts_with(&self.prefix) {
             self.queue.wake(key);
+            self.queue.attribute(key, cause);
         }
     }
 
-    fn wake_linked(&mut self, target: &Key, view: &View) {
-        view.sources(target, self.prefix.clone()).for_each(|(source, _)| self.queue.wake(source));
+    fn wake_linked(&mut self, target: &Key, view: &View, cause: &Cause) {
+        view.sources(target, self.prefix.clone()).for_each(|(source, _)| self.wake(source, cause));
     }
 
     fn start_due(&mut self) {
-        while let Some(key) = self.queue.start() {
+        while let Some((key, waited)) = self.queue.start() {
             let view = self.store.view();
-            let Some(resource) = view.record(&key).and_then(|it| it.shared()).filter(|_| self.may_work_on(&key, &view))
+            let Some(resource) =
+                view.record(&key).and_then(|it| it.shared::<R::Kind>()).filter(|_| self.may_work_on(&key, &view))
             else {
+                self.metrics.ended(&key, &Finish::Gone);
                 self.queue.finish(&key, Finish::Gone, 0);
                 continue;
             };
-            let span = tracing::info_span!("reconcile", resource = %key);
+            self.metrics.started(&key, waited);
+            let span = self.queue.cause(&key).adopt(tracing::info_span!("reconcile", resource = %key));
             let task = Task::new(self.store.clone(), resource);
             let pass = self.passes.spawn(pass(self.reconciler.clone(), task).instrument(span));
             self.running.insert(pass.id(), (key, pass));

@@ -99,6 +99,13 @@ pub(crate) async fn fetch(database: impl PgExecutor<'_>, keys: &[&str]) -> sqlx:
     sqlx::query_as("SELECT key, body FROM resources WHERE key = ANY($1)").bind(keys).fetch_all(database).await
 }
 
+/// How many resources each `Kind/project/` has.
+pub(crate) async fn counts(database: &mut PgConnection) -> sqlx::Result<Vec<(String, i64)>> {
+    let statement =
+        "SELECT split_part(key, '/', 1) || '/' || split_part(key, '/', 2) || '/', count(*) FROM resources GROUP BY 1";
+    sqlx::query_as(statement).fetch_all(database).await
+}
+
 /// Up to `limit` rows whose keys start with `prefix` and sort after `after`.
 pub(crate) async fn page(
     database: impl PgExecutor<'_>,

@@ -8,6 +8,7 @@ mod api;
 mod controller;
 mod database;
 mod lease;
+mod metrics;
 mod mode;
 mod queue;
 mod record;

@@ -54,7 +54,14 @@ pub(crate) fn settle(database: String, rewound: bool) -> Box<dyn Job> {
         tx.put(Mode::new(NAME, ModeSpec { database: database.clone(), ..tx.view().mode() }));
         Ok(())
     };
-    Box::new(Write { keys: Vec::new(), fence: None, write, result: None, caller: tokio::sync::oneshot::channel().0 })
+    Box::new(Write {
+        keys: Vec::new(),
+        fence: None,
+        cause: Default::default(),
+        write,
+        result: None,
+        caller: tokio::sync::oneshot::channel().0,
+    })
 }
 
 pub(crate) async fn set_paused(store: Store, _: Caller, request: SetPausedRequest) -> Result<SetPausedResponse> {

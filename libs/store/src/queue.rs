@@ -3,12 +3,15 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
+use fairlead_rpc::telemetry::trace::Cause;
 use tokio::time::Instant;
 
 use crate::Key;
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(30);
+/// How long the passes over a resource that does not become ready stay in the trace of their cause.
+const TRACED: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(crate) struct Queue {
@@ -26,6 +29,8 @@ struct Entry {
     /// The last revision that a pass wrote itself.
     written: i64,
     failures: u32,
+    /// The trace that its passes belong to, and since when.
+    cause: Option<(Cause, Instant)>,
 }
 
 pub(crate) enum Finish {
@@ -49,6 +54,33 @@ impl Queue {
         }
     }
 
+    /// Puts the coming passes in the trace of an edit of the resource.
+    pub(crate) fn edited_by(&mut self, key: &Key, cause: &Cause) {
+        if let Some(entry) = self.entries.get_mut(key) {
+            entry.cause = (!cause.is_none()).then(|| (cause.clone(), Instant::now()));
+        }
+    }
+
+    /// Puts them in the trace of another resource's change, unless they are in one.
+    pub(crate) fn attribute(&mut self, key: &Key, cause: &Cause) {
+        if !cause.is_none() && self.entries.get(key).is_some_and(|entry| entry.cause.is_none()) {
+            self.edited_by(key, cause);
+        }
+    }
+
+    pub(crate) fn cause(&self, key: &Key) -> Cause {
+        let cause = self.entries.get(key).and_then(|entry| entry.cause.as_ref());
+        cause.filter(|(_, since)| since.elapsed() < TRACED).map(|(cause, _)| cause.clone()).unwrap_or_default()
+    }
+
+    /// A pass has left the resource ready. That ends its trace, unless another is due already.
+    pub(crate) fn settled(&mut self, key: &Key) {
+        if let Some(entry) = self.entries.get_mut(key).filter(|entry| entry.due.is_none_or(|due| due > Instant::now()))
+        {
+            entry.cause = None;
+        }
+    }
+
     fn schedule(&mut self, key: &Key, due: Instant) {
         let entry = self.entries.entry(key.clone()).or_default();
         if entry.due.is_none_or(|old| due < old) {
@@ -63,13 +95,13 @@ impl Queue {
         self.schedule.first().map(|(due, _)| *due)
     }
 
-    /// Takes a resource that is due, and counts it as running.
-    pub(crate) fn start(&mut self) -> Option<Key> {
+    /// Takes a resource that is due, and counts it as running. Also says how long it has waited.
+    pub(crate) fn start(&mut self) -> Option<(Key, Duration)> {
         self.next_due().filter(|due| *due <= Instant::now())?;
-        let (_, key) = self.schedule.pop_first()?;
+        let (due, key) = self.schedule.pop_first()?;
         let entry = self.entries.get_mut(&key)?;
         (entry.due, entry.running) = (None, true);
-        Some(key)
+        Some((key, due.elapsed()))
     }
 
     pub(crate) fn finish(&mut self, key: &Key, finish: Finish, written: i64) {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fairlead_proto::v1::Metadata;
 use fairlead_proto::{Kind, Spec};
+use fairlead_rpc::telemetry::trace::Cause;
 
 use crate::Stored;
 
@@ -55,6 +56,11 @@ impl Key {
 
     pub fn name(&self) -> &str {
         self.part(2)
+    }
+
+    /// `Kind/project/`
+    pub(crate) fn scope(&self) -> &str {
+        &self.0[..self.0.len() - self.name().len()]
     }
 
     fn part(&self, index: usize) -> &str {
@@ -127,6 +133,8 @@ pub struct Change {
     pub revision: i64,
     pub old: Option<Arc<Record>>,
     pub new: Option<Arc<Record>>,
+    /// The span of the write.
+    pub cause: Cause,
 }
 
 impl Change {

@@ -10,6 +10,7 @@ use fairlead_proto::internal::Mode;
 use fairlead_proto::v1::system_service;
 use fairlead_proto::{Error, Kind, Result};
 use fairlead_rpc::Router;
+use fairlead_rpc::telemetry::trace::Cause;
 use sqlx::PgPool;
 use sqlx::postgres::{PgListener, PgPoolOptions};
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
@@ -131,6 +132,7 @@ impl Builder {
         tokio::spawn(lease::keep(options, replica, lease));
 
         let store = Store { shared, pool, jobs, shards, waker: Waker::default() };
+        crate::metrics::describe(&store);
         let mut router = Router::default();
         routes.iter().for_each(|route| route(&store, &mut router));
         router.unary(system_service::SET_PAUSED, &store, mode::set_paused);
@@ -161,7 +163,7 @@ async fn listen(pool: PgPool, channel: &str, announce: watch::Sender<i64>) {
 pub struct Store {
     pub(crate) shared: Arc<Shared>,
     pool: PgPool,
-    jobs: mpsc::Sender<Box<dyn Job>>,
+    pub(crate) jobs: mpsc::Sender<Box<dyn Job>>,
     pub(crate) shards: watch::Receiver<Shards>,
     waker: Waker,
 }
@@ -240,7 +242,10 @@ impl Store {
     ) -> Result<T> {
         let stopped = || Error::unavailable("the service is shutting down");
         let (caller, reply) = oneshot::channel();
-        self.jobs.send(Box::new(Write { keys, fence, write, result: None, caller })).await.map_err(|_| stopped())?;
+        self.jobs
+            .send(Box::new(Write { keys, fence, cause: Cause::current(), write, result: None, caller }))
+            .await
+            .map_err(|_| stopped())?;
         reply.await.map_err(|_| stopped())?
     }
 }

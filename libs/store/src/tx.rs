@@ -5,18 +5,21 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use fairlead_proto::{Kind, Spec, Timestamp};
+use fairlead_rpc::telemetry::trace::Cause;
 
 use crate::record::Kinds;
 use crate::{Change, Index, Key, Record, View};
 
 pub struct Tx<'a> {
-    kinds: &'a Kinds,
+    pub(crate) kinds: &'a Kinds,
     index: Option<&'a mut dyn Index>,
     view: View,
     /// The resources of uncached kinds that the batch's writes named beforehand.
     fetched: HashMap<Key, Option<Arc<Record>>>,
     changes: Vec<Change>,
     now: Timestamp,
+    /// Of the write that is running.
+    pub(crate) cause: Cause,
 }
 
 impl<'a> Tx<'a> {
@@ -26,7 +29,7 @@ impl<'a> Tx<'a> {
         view: View,
         fetched: HashMap<Key, Option<Arc<Record>>>,
     ) -> Self {
-        Self { kinds, index, view, fetched, changes: Vec::new(), now: fairlead_proto::now() }
+        Self { kinds, index, view, fetched, changes: Vec::new(), now: fairlead_proto::now(), cause: Cause::default() }
     }
 
     pub fn view(&self) -> &View {
@@ -130,12 +133,19 @@ impl<'a> Tx<'a> {
 
     fn change(&mut self, key: Key, new: Option<Arc<Record>>) {
         self.view.revision += 1;
-        let change = Change { old: self.record(&key).cloned(), key, revision: self.view.revision, new };
+        let change = Change {
+            old: self.record(&key).cloned(),
+            key,
+            revision: self.view.revision,
+            new,
+            cause: self.cause.clone(),
+        };
         self.take_in(&change);
         self.changes.push(change);
     }
 
     fn take_in(&mut self, change: &Change) {
+        self.view.count(change);
         match self.fetched.get_mut(&change.key) {
             Some(record) => record.clone_from(&change.new),
             None => self.view.apply(change),

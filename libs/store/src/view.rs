@@ -17,6 +17,8 @@ pub struct View {
     records: OrdMap<Key, Arc<Record>>,
     /// (target, source) of every link, and whether it holds the target.
     backlinks: OrdMap<(Key, Key), bool>,
+    /// How many resources each `Kind/project/` has, of uncached kinds too.
+    pub(crate) counts: OrdMap<String, i64>,
 }
 
 impl View {
@@ -72,6 +74,18 @@ impl View {
         links
             .take_while(move |((to, source), _)| *to == target && source.starts_with(&prefix))
             .map(|((_, source), holds)| (source, *holds))
+    }
+
+    pub(crate) fn count(&mut self, change: &Change) {
+        let (scope, growth) = (change.key.scope(), i64::from(change.new.is_some()) - i64::from(change.old.is_some()));
+        if growth == 0 {
+            return;
+        }
+        match self.counts.get_mut(scope) {
+            Some(count) if *count + growth > 0 => *count += growth,
+            Some(_) => _ = self.counts.remove(scope),
+            None => _ = self.counts.insert(scope.to_owned(), growth),
+        }
     }
 
     pub(crate) fn apply(&mut self, change: &Change) {

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use fairlead_proto::internal::{LogBatch, LogEntry};
 use fairlead_proto::{Code, Error, Result};
+use fairlead_rpc::telemetry::probes;
+use fairlead_rpc::telemetry::trace::Cause;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, PgConnection};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -34,6 +36,7 @@ pub(crate) trait Job: Send {
 pub(crate) struct Write<T, F> {
     pub(crate) keys: Vec<Key>,
     pub(crate) fence: Option<Key>,
+    pub(crate) cause: Cause,
     pub(crate) write: F,
     pub(crate) result: Option<Result<T>>,
     pub(crate) caller: oneshot::Sender<Result<T>>,
@@ -49,6 +52,7 @@ impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Write<T, F> {
     }
 
     fn run(&mut self, tx: &mut Tx<'_>, leased: Shards) {
+        tx.cause = self.cause.clone();
         self.result = Some(match &self.fence {
             Some(key) if !leased.holds(key) => Err(Error::unavailable(format!("another replica took over {key}"))),
             _ => tx.attempt(&mut self.write, Result::is_ok),
@@ -113,6 +117,7 @@ impl Writer {
             // Nothing was written, and the connection may simply date from before a restart.
             outcome = self.try_commit(jobs).await;
         }
+        probes::report("database", self.connection.is_some());
         let Err(error) = outcome else { return Ok(()) };
         // If the commit did land, the log brings these changes back.
         for change in std::mem::take(&mut self.uncommitted).into_iter().rev() {
@@ -174,12 +179,19 @@ impl Writer {
         sqlx::raw_sql(begin).execute(&mut *connection).await?;
         let mut view = View::default();
         view.revision = database::revision(&mut *connection).await?;
+        view.counts = database::counts(connection).await?.into_iter().collect();
         for kind in self.shared.kinds.cached() {
             for (key, body) in
                 database::page(&mut *connection, &Key::from_text(&format!("{kind}/")), "", usize::MAX).await?
             {
                 let key = Key::from_text(&key);
-                view.apply(&Change { new: self.shared.kinds.decode(&key, &body)?, key, revision: 0, old: None });
+                view.apply(&Change {
+                    new: self.shared.kinds.decode(&key, &body)?,
+                    key,
+                    revision: 0,
+                    old: None,
+                    cause: Cause::default(),
+                });
             }
         }
         if let Some(index) = &mut self.index {
@@ -202,7 +214,9 @@ impl Writer {
                 let key = Key::from_text(&entry.key);
                 let cached = kinds.is_cached(&key);
                 let old = if cached { view.record(&key).cloned() } else { kinds.decode(&key, &entry.old)? };
-                let change = Change { old, new: kinds.decode(&key, &entry.new)?, key, revision: view.revision };
+                let (new, cause) = (kinds.decode(&key, &entry.new)?, Cause::from_text(&entry.traceparent));
+                let change = Change { old, new, key, revision: view.revision, cause };
+                view.count(&change);
                 if cached {
                     view.apply(&change);
                 }
@@ -231,7 +245,8 @@ impl Writer {
 
         let changes = &self.uncommitted;
         if !changes.is_empty() {
-            let entry = |Change { key, old, new, .. }: &Change| LogEntry {
+            let entry = |Change { key, old, new, cause, .. }: &Change| LogEntry {
+                traceparent: cause.as_str().to_owned(),
                 key: key.as_str().to_owned(),
                 old: kinds.encode(key, old.as_deref().filter(|_| !kinds.is_cached(key))),
                 new: kinds.encode(key, new.as_deref()),

@@ -80,7 +80,8 @@ pub(crate) fn decide(view: &View, operator: &str, claim: &Claim, route: &Route) 
     let name = if route.is_global() { "" } else { name };
     let project = if name.is_empty() { None } else { Some(open_project(view, name, route)?) };
     let clouds = project.as_ref().map(|project| project.spec.clouds.clone()).unwrap_or_default();
-    Ok(Grant { caller: Caller { role, clouds, ..Caller::service(name) }, token, project })
+    let max_resources = project.as_ref().map(|project| project.spec.max_resources).filter(|limit| *limit > 0);
+    Ok(Grant { caller: Caller { role, clouds, max_resources, ..Caller::service(name) }, token, project })
 }
 
 fn live_token(view: &View, digest: &str) -> Result<Arc<Token>> {
