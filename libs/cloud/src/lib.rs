@@ -1,1 +1,24 @@
-//! One interface to OpenStack and the host cloud.
+//! One interface to OpenStack and the host cloud, and the bookkeeping that keeps either free of leaks.
+//!
+//! A service stores [`Claims`], starts [`Clouds`], and in each pass opens a [`ProjectCloud`]. Its reads come from an
+//! inventory, and each object that it makes fills a named slot of the resource that is being reconciled.
+
+mod claim;
+mod cloud;
+mod doctor;
+mod host;
+mod inventory;
+mod object;
+mod project;
+mod registry;
+mod shelf;
+mod slots;
+mod sweep;
+
+pub use claim::Claims;
+pub use cloud::{Cloud, Listing};
+pub use host::{HOST, HostCloud};
+pub use object::{ObjectExt, noun, object};
+pub use project::ProjectCloud;
+pub use registry::{CloudArgs, Clouds, object_topic};
+pub use slots::Held;

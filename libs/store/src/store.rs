@@ -208,6 +208,12 @@ impl Store {
         self.shards.borrow().holds(key)
     }
 
+    /// A function that says whether this replica's leases have changed since it was last called.
+    pub fn leases_moved(&self) -> impl FnMut() -> bool + Send + use<> {
+        let mut shards = self.shards.clone();
+        move || shards.borrow_and_update().has_changed()
+    }
+
     /// Reads from Postgres, so it works for uncached kinds too.
     pub async fn fetch<K: Kind>(&self, project: &str, name: &str) -> Result<Option<K>> {
         let key = Key::new::<K>(project, name);
