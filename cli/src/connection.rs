@@ -15,7 +15,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Connection {
     /// The project to work in, if not the token's own
     #[arg(long, short, global = true, env = "FAIRLEAD_PROJECT")]
-    project: Option<String>,
+    pub project: Option<String>,
 }
 
 pub struct Endpoint {

@@ -1,1 +1,13 @@
-//! End-to-end tests, and the harness that benchmarks share.
+//! The harness that end-to-end tests and benchmarks share. It runs the binaries that lie beside the
+//! running one, builds nothing, and panics where a test could only give up.
+
+mod machine;
+mod processes;
+mod run;
+mod stack;
+mod wait;
+
+pub use machine::HostMachine;
+pub use run::{Ran, binary, repository, run};
+pub use stack::{Ports, Stack, StackBuilder};
+pub use wait::{PATIENCE, eventually, eventually_within};

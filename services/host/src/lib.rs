@@ -1,8 +1,23 @@
 //! The built-in cloud of Linux namespaces.
 
-#[derive(clap::Args)]
-pub struct Args {}
+mod daemon;
+mod sandbox;
 
-pub async fn run(_: Args) -> anyhow::Result<()> {
-    anyhow::bail!("host is not built yet")
+use std::path::PathBuf;
+
+pub use daemon::{Daemon, Process};
+use fairlead_rpc::{Router, ServeArgs};
+pub use sandbox::{Boot, Image, Sandbox, State};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    serve: ServeArgs,
+    /// The folder that keeps the cloud's objects and its machines' disks
+    #[arg(long, env = "FAIRLEAD_STATE", value_name = "DIR")]
+    state: PathBuf,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    args.serve.serve(Router::default()).await
 }

@@ -1,0 +1,162 @@
+//! Reaching into a host machine, and breaking it. This needs root, or the root of a user namespace.
+
+use std::fs;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::time::Duration;
+
+use fairlead_host::{Boot, Process, Sandbox, State};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
+use tokio::time::timeout;
+
+use crate::{Ran, Stack};
+
+/// How long `get` and `ask` wait for an answer that a filter may have dropped.
+const SILENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct HostMachine {
+    sandbox: Sandbox,
+    boot: Boot,
+    fabric: Sandbox,
+}
+
+impl Stack {
+    /// A running machine of the project `dev`.
+    #[track_caller]
+    pub fn machine(&self, name: &str) -> HostMachine {
+        self.machine_in("dev", name)
+    }
+
+    #[track_caller]
+    pub fn machine_in(&self, project: &str, name: &str) -> HostMachine {
+        let state = State::at(self.folder().join("host"));
+        let Some((sandbox, boot)) = state.machines(project).into_iter().find(|(_, boot)| boot.name == name) else {
+            panic!("no machine {name} runs in project {project}");
+        };
+        HostMachine { sandbox, boot, fabric: state.fabric() }
+    }
+
+    /// `fairlead dev exec MACHINE -- COMMAND`
+    pub async fn exec(&self, machine: &str, command: &[&str]) -> Ran {
+        self.cli(&[&["dev", "exec", machine, "--"], command].concat()).await
+    }
+}
+
+impl HostMachine {
+    /// Runs `work` on a thread in the machine's network, and blocks until it ends. Sockets, threads
+    /// and child processes that it makes stay in that network.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let runtime = tokio::runtime::Handle::try_current().ok();
+        let outcome = self.sandbox.in_network(|| {
+            let _runtime = runtime.as_ref().map(|runtime| runtime.enter());
+            work()
+        });
+        outcome.unwrap_or_else(|error| panic!("cannot enter {}: {error}", self.boot.name))
+    }
+
+    /// An unbound socket of `peer`'s family.
+    pub fn tcp_socket(&self, peer: SocketAddr) -> TcpSocket {
+        self.enter(if peer.is_ipv4() { TcpSocket::new_v4 } else { TcpSocket::new_v6 }).expect("a socket")
+    }
+
+    pub async fn connect(&self, peer: SocketAddr) -> io::Result<TcpStream> {
+        self.tcp_socket(peer).connect(peer).await
+    }
+
+    pub fn listen(&self, local: SocketAddr) -> TcpListener {
+        let socket = self.tcp_socket(local);
+        let listener = socket.set_reuseaddr(true).and_then(|()| socket.bind(local)).and_then(|()| socket.listen(4096));
+        listener.unwrap_or_else(|error| panic!("cannot listen on {local}: {error}"))
+    }
+
+    pub fn udp(&self, local: SocketAddr) -> UdpSocket {
+        let socket = self.enter(|| std::net::UdpSocket::bind(local));
+        let socket = socket.and_then(|socket| socket.set_nonblocking(true).and_then(|()| UdpSocket::from_std(socket)));
+        socket.unwrap_or_else(|error| panic!("cannot bind {local}: {error}"))
+    }
+
+    /// One HTTP request on a new connection. Gives the trimmed body, which from `echo` is `NAME PEER`.
+    pub async fn get(&self, peer: SocketAddr) -> io::Result<String> {
+        let exchange = async {
+            let (mut stream, mut reply) = (self.connect(peer).await?, String::new());
+            stream.write_all(b"GET / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n").await?;
+            stream.read_to_string(&mut reply).await?;
+            Ok(reply.split_once("\r\n\r\n").ok_or(io::ErrorKind::UnexpectedEof)?.1.trim().to_owned())
+        };
+        timeout(SILENCE, exchange).await?
+    }
+
+    /// One datagram from a new port. Gives the trimmed reply, which must come from `peer`.
+    pub async fn ask(&self, peer: SocketAddr) -> io::Result<String> {
+        let socket = self.udp(if peer.is_ipv4() { ([0; 4], 0).into() } else { ([0_u16; 8], 0).into() });
+        socket.connect(peer).await?;
+        socket.send(b"?").await?;
+        let mut reply = Vec::with_capacity(2048);
+        timeout(SILENCE, socket.recv_buf(&mut reply)).await??;
+        Ok(String::from_utf8_lossy(&reply).trim().to_owned())
+    }
+
+    /// The pid of its init. Its private /run is under `/proc/PID/root`.
+    pub fn pid(&self) -> u32 {
+        self.sandbox.init().expect("the machine runs").pid()
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.sandbox.init().is_some()
+    }
+
+    /// Its processes with this name, such as `fairlead-agent` or `keepalived`.
+    pub fn processes(&self, program: &str) -> Vec<Process> {
+        let named = |process: &Process| fs::read_to_string(process.proc("comm")).is_ok_and(|it| it.trim() == program);
+        self.sandbox.processes().expect("the machine runs").into_iter().filter(named).collect()
+    }
+
+    pub fn disk(&self) -> PathBuf {
+        self.sandbox.disk()
+    }
+
+    /// All that its processes have printed.
+    pub fn console(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.sandbox.console()).expect("the machine has a console")).into_owned()
+    }
+
+    /// Kills all its processes. Its links go, and the cloud reports it STOPPED.
+    pub fn power_off(&self) {
+        self.sandbox.init().expect("the machine runs").kill().expect("its init can be killed");
+    }
+
+    /// SIGKILL for the agent alone. The machine's init starts another.
+    pub fn kill_agent(&self) {
+        let agents = self.processes("fairlead-agent");
+        assert!(!agents.is_empty(), "no agent runs on {}", self.boot.name);
+        agents.iter().try_for_each(Process::kill).expect("the agent can be killed");
+    }
+
+    /// Makes eth`interface` lose every packet both ways, with its carrier up.
+    pub fn cut_link(&self, interface: usize) {
+        let tap = &self.boot.taps[interface];
+        self.in_fabric(&format!(
+            "table bridge cut_{tap} {{
+                chain from {{ type filter hook prerouting priority -300; iifname {tap} drop; }}
+                chain to {{ type filter hook postrouting priority -300; oifname {tap} drop; }}
+            }}\n"
+        ));
+    }
+
+    pub fn mend_link(&self, interface: usize) {
+        self.in_fabric(&format!("delete table bridge cut_{}\n", self.boot.taps[interface]));
+    }
+
+    fn in_fabric(&self, script: &str) {
+        let nft = || {
+            let mut nft = std::process::Command::new("nft").args(["-f", "-"]).stdin(Stdio::piped()).spawn()?;
+            nft.stdin.take().expect("it is piped").write_all(script.as_bytes())?;
+            nft.wait()
+        };
+        assert!(self.fabric.in_network(nft).flatten().expect("nft runs").success(), "nft refused {script}");
+    }
+}
