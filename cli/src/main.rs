@@ -7,6 +7,7 @@ mod connection;
 mod dev;
 mod firewall;
 mod kube;
+mod output;
 mod resources;
 mod serve;
 
@@ -64,7 +65,7 @@ fn main() -> ExitCode {
         Command::Serve(command) => command.run(),
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        output::warn(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -5,7 +5,9 @@ pub mod cluster_cidr;
 mod conditions;
 mod error;
 pub mod fields;
+mod kinds;
 pub mod labels;
+pub mod manifest;
 mod method;
 mod resource;
 
@@ -13,6 +15,7 @@ use std::sync::LazyLock;
 
 pub use conditions::{Conditions, READY};
 pub use error::{Code, Error, Result};
+pub use kinds::{AnyResource, KINDS, KindInfo};
 pub use method::{Streaming, Unary};
 use prost_reflect::DescriptorPool;
 pub use prost_types::Timestamp;
