@@ -11,6 +11,13 @@ use crate::object_topic;
 /// Every service that makes cloud objects stores these.
 pub struct Claims;
 
+impl Claims {
+    /// Whether anything may have been made for the resource with this uid. If not, it can go without its cloud.
+    pub fn exist(view: &View, owner_uid: &str) -> bool {
+        of_owner(view, owner_uid).next().is_some()
+    }
+}
+
 impl Stored for Claims {
     type Kind = Claim;
 

@@ -65,7 +65,12 @@ impl ProjectCloud {
 
     /// From the inventory, in no order.
     pub async fn list(&self, kind: ObjectType) -> Result<Vec<Arc<Object>>> {
-        self.shelf(kind).select(Duration::MAX, |it| self.may_see(it)).await
+        self.list_within(kind, Duration::MAX).await
+    }
+
+    /// As `list`, but asks the cloud unless the inventory is younger than `age`.
+    pub async fn list_within(&self, kind: ObjectType, age: Duration) -> Result<Vec<Arc<Object>>> {
+        self.shelf(kind).select(age, |it| self.may_see(it)).await
     }
 
     /// From the inventory, else from the cloud. None if it does not exist, or is another project's.

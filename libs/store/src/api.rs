@@ -99,7 +99,11 @@ async fn apply<R: Rules>(
     let write = move |tx: &mut Tx<'_>| {
         tx.attempt(|tx| tx.apply::<R>(&caller, resource.clone(), validate_only), |_| !validate_only)
     };
-    store.write_keys(vec![key], write).await
+    let mut reply = store.write_keys(vec![key], write).await?;
+    if validate_only {
+        reply.notes.extend(R::preview(&store.view(), &reply.resource));
+    }
+    Ok(reply)
 }
 
 async fn delete<R: Rules>(store: Store, caller: Caller, request: DeleteRequest) -> Result<DeleteResponse> {

@@ -32,6 +32,11 @@ pub trait Reconciler: Send + Sync + 'static {
     /// Runs instead, once the resource is deleted and nothing uses it. After `Next::Done` it is removed.
     fn clean_up(&self, task: &Task<Self::Kind>) -> impl Future<Output = Result<Next>> + Send;
 
+    /// Names what uses a deleted resource from outside the store, such as a cloud's ports. They hold up its clean-up.
+    fn outside_users(&self, _task: &Task<Self::Kind>) -> impl Future<Output = Result<Vec<String>>> + Send {
+        async { Ok(Vec::new()) }
+    }
+
     /// The resources that a change should wake, besides the changed one and those linked to or from it.
     fn wakes(&self, _change: &Change, _view: &View) -> Vec<Key> {
         Vec::new()
@@ -208,7 +213,7 @@ async fn pass<R: Reconciler>(reconciler: Arc<R>, task: Task<R::Kind>) -> (Finish
 }
 
 async fn step<R: Reconciler>(reconciler: &R, task: &Task<R::Kind>) -> Result<Next> {
-    if !task.resource.is_deleting() || !begin_clean_up(task).await? {
+    if !task.resource.is_deleting() || !begin_clean_up(task, reconciler.outside_users(task).await?).await? {
         return reconciler.reconcile(task).await;
     }
     let next = reconciler.clean_up(task).await?;
@@ -224,12 +229,12 @@ async fn step<R: Reconciler>(reconciler: &R, task: &Task<R::Kind>) -> Result<Nex
 }
 
 /// Commits to the clean-up if nothing uses the resource. From then on nothing can begin to.
-async fn begin_clean_up<K: Kind>(task: &Task<K>) -> Result<bool> {
+async fn begin_clean_up<K: Kind>(task: &Task<K>, outside_users: Vec<String>) -> Result<bool> {
     let key = task.key.clone();
     let marked = move |view: &View| {
         let mut resource = K::clone(view.record(&key)?.get()?);
-        let users: Vec<_> =
-            view.users(&key).take(NAMED_USERS).map(|it| format!("{}/{}", it.kind(), it.name())).collect();
+        let users = view.users(&key).map(|it| format!("{}/{}", it.kind(), it.name()));
+        let users: Vec<_> = users.chain(outside_users.iter().cloned()).take(NAMED_USERS).collect();
         let (generation, begun) = (resource.metadata().generation, resource.is(DELETING));
         let status = &mut resource.parts_mut().status;
         if users.is_empty() && !begun {

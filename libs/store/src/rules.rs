@@ -29,6 +29,11 @@ pub trait Rules: Stored {
     /// on the writer, so it must be quick. After an error or a dry run, all that it wrote is undone.
     fn admit(tx: &mut Tx<'_>, admission: &mut Admission<'_, Self::Kind>, new: &mut Self::Kind) -> Result<()>;
 
+    /// More notes for a dry run of the admitted `new`. This runs off the writer, so it may take its time.
+    fn preview(_view: &View, _new: &Self::Kind) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Runs on a Delete, and may refuse it.
     fn delete(_tx: &mut Tx<'_>, _resource: &Self::Kind) -> Result<Deletion> {
         Ok(Deletion::Reconciled)
