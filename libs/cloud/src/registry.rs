@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fairlead_proto::internal::{Mark, Object, ObjectType};
-use fairlead_proto::{Error, Result};
+use fairlead_proto::{Error, Kind, Result};
 use fairlead_rpc::ServeArgs;
-use fairlead_store::{Key, Store};
+use fairlead_store::{Key, Store, Task};
 use tokio::time::Instant;
 
 use crate::shelf::Shelf;
-use crate::{Cloud, HOST, HostCloud, ProjectCloud, sweep};
+use crate::{Claims, Cloud, HOST, HostCloud, ProjectCloud, sweep};
 
 /// An unchanged list costs the host cloud next to nothing.
 const HOST_REFRESH: Duration = Duration::from_secs(1);
@@ -75,6 +75,14 @@ impl Clouds {
     /// Does no I/O. That the project was granted the cloud is for admission to check.
     pub fn open(&self, name: &str, project: &str) -> Result<ProjectCloud> {
         Ok(ProjectCloud::new(self.clone(), self.cloud(name)?, name, project))
+    }
+
+    /// As `open`, but None for an unknown cloud in which nothing was ever made, so that a mistake can be deleted.
+    pub fn open_for_clean_up<K: Kind>(&self, name: &str, task: &Task<K>) -> Result<Option<ProjectCloud>> {
+        match self.open(name, task.project()) {
+            Err(_) if !Claims::exist(&task.view(), &task.resource.metadata().uid) => Ok(None),
+            opened => opened.map(Some),
+        }
     }
 
     pub(crate) fn names(&self) -> Vec<String> {

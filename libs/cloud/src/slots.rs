@@ -41,6 +41,11 @@ impl ProjectCloud {
             .collect()
     }
 
+    /// Whether a create of unknown outcome may yet fill the slot.
+    pub fn is_pending<K: Kind>(&self, task: &Task<K>, slot: &str) -> bool {
+        stored(task, slot).is_some_and(|claim| claim::is_pending(&claim))
+    }
+
     /// Looks, and makes nothing. Takes over what an earlier create made without telling.
     pub async fn held<K: Kind>(&self, task: &Task<K>, slot: &str) -> Result<Held> {
         let Some(claim) = stored(task, slot) else { return Ok(Held::Nothing) };

@@ -54,6 +54,11 @@ impl View {
         self.under(Key::prefix::<K>(project)).filter_map(|(_, record)| record.get())
     }
 
+    /// The resources of every kind.
+    pub fn records(&self) -> impl Iterator<Item = &Arc<Record>> {
+        self.records.values()
+    }
+
     pub(crate) fn under(&self, prefix: Key) -> impl Iterator<Item = (&Key, &Arc<Record>)> {
         self.records.range(prefix.clone()..).take_while(move |(key, _)| key.starts_with(&prefix))
     }

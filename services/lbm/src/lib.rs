@@ -1,7 +1,22 @@
 //! Networks, machines and load balancers.
 
-use fairlead_rpc::ServeArgs;
+mod addresses;
+mod balancing;
+mod context;
+mod firewalls;
+mod machine;
+mod network;
+mod ports;
+
+use std::sync::Arc;
+
+use fairlead_cloud::{Claims, CloudArgs};
+use fairlead_proto::Result;
+use fairlead_proto::v1::{DiagnoseRequest, DiagnoseResponse, system_service};
+use fairlead_rpc::{Caller, ServeArgs};
 use fairlead_store::{Store, StoreArgs};
+
+use crate::context::Context;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -9,9 +24,40 @@ pub struct Args {
     serve: ServeArgs,
     #[command(flatten)]
     store: StoreArgs,
+    #[command(flatten)]
+    clouds: CloudArgs,
+    /// The ipam replicas, with commas between
+    #[arg(long, env = "FAIRLEAD_IPAM", value_name = "ADDRS")]
+    ipam: String,
+    /// The firewall replicas, with commas between
+    #[arg(long, env = "FAIRLEAD_FIREWALL", value_name = "ADDRS")]
+    firewall: String,
+    /// Where balancer machines in OpenStack reach the gateway
+    #[arg(long, env = "FAIRLEAD_AGENT_GATEWAY", value_name = "HOST:PORT")]
+    agent_gateway: Option<String>,
+    /// The image of balancer machines in OpenStack, unless a balancer names one
+    #[arg(long, env = "FAIRLEAD_DEFAULT_IMAGE", value_name = "IMAGE")]
+    default_image: Option<String>,
+    /// The flavor of balancer machines in OpenStack, unless a balancer names one
+    #[arg(long, env = "FAIRLEAD_DEFAULT_FLAVOR", value_name = "FLAVOR")]
+    default_flavor: Option<String>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (_, router) = Store::builder("lbm").open(&args.store).await?;
-    args.serve.serve(router).await
+    let kinds = Store::builder("lbm").stores::<Claims>().serves::<network::Networks>().serves::<machine::Machines>();
+    let (store, mut router) = balancing::kinds(kinds).open(&args.store).await?;
+    let context = Context::new(Arc::new(args), store)?;
+    balancing::start(&context, &mut router);
+    context.store.reconcile(network::NetworkReconciler(context.clone()));
+    context.store.reconcile(machine::MachineReconciler(context.clone()));
+    tokio::spawn(addresses::import_after_restores(context.clone()));
+    router.unary(system_service::DIAGNOSE, &context, diagnose);
+    context.args.serve.serve(router).await
+}
+
+async fn diagnose(context: Context, _: Caller, _: DiagnoseRequest) -> Result<DiagnoseResponse> {
+    let (mut findings, addresses) = tokio::try_join!(context.clouds.findings(), addresses::findings(&context))?;
+    findings.extend(addresses);
+    findings.extend(balancing::findings(&context.store.latest_view().await?));
+    Ok(context.store.diagnosis(findings))
 }
