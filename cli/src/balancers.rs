@@ -74,15 +74,16 @@ async fn failover(client: &Client, name: String, timeout: Duration) -> anyhow::R
         let active = balancer.status.machines.iter().find(|machine| machine.active() && machine.name != old);
         Ok(active.map(|machine| machine.name.clone()))
     };
-    let new = follow(client, &request.name, timeout, successor).await.with_context(|| format!("{old} has not handed over"))?;
-    output::print(&format!("{new} took over from {old}"));
-    Ok(())
+    let new = follow(client, &request.name, timeout, successor)
+        .await
+        .with_context(|| format!("{old} has not handed over"))?;
+    Ok(output::print(format_args!("{new} took over from {old}"))?)
 }
 
 async fn replace(client: &Client, machine: String, wait: Option<Duration>) -> anyhow::Result<()> {
     let request = ReplaceRequest { machine };
     let group = client.call(machine_group_service::REPLACE, &request).await?;
-    output::print(&format!("replacing {}", request.machine));
+    output::print(format_args!("replacing {}", request.machine))?;
     match wait {
         Some(timeout) => rolled(client, &group, timeout).await,
         None => Ok(()),
@@ -107,14 +108,17 @@ async fn rolled(client: &Client, asked: &MachineGroup, timeout: Duration) -> any
         match (ready, death.filter(|_| group.status.last_death_time != asked.status.last_death_time)) {
             (Some(ready), _) if ready.is_true() => Ok(Some(())),
             // A replaced machine may be found dead, but no new one may.
-            (_, Some(death)) if asked.spec.replacements == 0 || group.status.deaths > asked.status.deaths + 1 => bail!("{}", death.message),
-            (Some(ready), _) if !["Pending", "Unavailable"].contains(&ready.reason.as_str()) => bail!("{}", ready.message),
+            (_, Some(death)) if asked.spec.replacements == 0 || group.status.deaths > asked.status.deaths + 1 => {
+                bail!("{}", death.message)
+            }
+            (Some(ready), _) if !["Pending", "Unavailable"].contains(&ready.reason.as_str()) => {
+                bail!("{}", ready.message)
+            }
             _ => Ok(None),
         }
     };
     follow(client, asked.name(), timeout, outcome).await.with_context(|| format!("machinegroup/{}", asked.name()))?;
-    output::print(&format!("machinegroup/{} is up to date", asked.name()));
-    Ok(())
+    Ok(output::print(format_args!("machinegroup/{} is up to date", asked.name()))?)
 }
 
 /// Watches one resource until `outcome` has an answer.
@@ -149,9 +153,10 @@ async fn follow<K: Kind, T>(
 async fn set_paused(client: &Client, name: Option<String>, paused: bool) -> anyhow::Result<()> {
     let subject = name.as_ref().map_or("everything".to_owned(), |name| format!("loadbalancer/{name}"));
     match name {
-        Some(name) => drop(client.call(load_balancer_service::SET_PAUSED, &SetBalancerPausedRequest { name, paused }).await?),
-        None => drop(client.call(system_service::SET_PAUSED, &SetPausedRequest { paused }).await?),
+        Some(name) => {
+            _ = client.call(load_balancer_service::SET_PAUSED, &SetBalancerPausedRequest { name, paused }).await?
+        }
+        None => _ = client.call(system_service::SET_PAUSED, &SetPausedRequest { paused }).await?,
     }
-    output::print(&format!("{subject} {}", if paused { "paused" } else { "resumed" }));
-    Ok(())
+    Ok(output::print(format_args!("{subject} {}", if paused { "paused" } else { "resumed" }))?)
 }

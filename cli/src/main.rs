@@ -48,7 +48,7 @@ enum Command {
     #[command(subcommand)]
     Dev(dev::Command),
     /// Run one service
-    Serve(serve::Command),
+    Serve(Box<serve::Command>),
 }
 
 fn main() -> ExitCode {

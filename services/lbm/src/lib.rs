@@ -16,6 +16,7 @@ use fairlead_proto::v1::{DiagnoseRequest, DiagnoseResponse, system_service};
 use fairlead_rpc::{Caller, ServeArgs};
 use fairlead_store::{Store, StoreArgs};
 
+use crate::balancing::Balancing;
 use crate::context::Context;
 
 #[derive(clap::Args)]
@@ -35,6 +36,12 @@ pub struct Args {
     /// Where balancer machines in OpenStack reach the gateway
     #[arg(long, env = "FAIRLEAD_AGENT_GATEWAY", value_name = "HOST:PORT")]
     agent_gateway: Option<String>,
+    /// A network that balancer machines in OpenStack get a port on, to reach the gateway. By default they use their default network
+    #[arg(long, env = "FAIRLEAD_AGENT_NETWORK", value_name = "NETWORK")]
+    agent_network: Option<String>,
+    /// How many allowed address pairs the cloud lets a port have, which decides when a group is full
+    #[arg(long, env = "FAIRLEAD_ADDRESS_PAIRS", default_value_t = 10, value_parser = clap::value_parser!(u32).range(4..))]
+    address_pairs: u32,
     /// The image of balancer machines in OpenStack, unless a balancer names one
     #[arg(long, env = "FAIRLEAD_DEFAULT_IMAGE", value_name = "IMAGE")]
     default_image: Option<String>,
@@ -47,17 +54,21 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let kinds = Store::builder("lbm").stores::<Claims>().serves::<network::Networks>().serves::<machine::Machines>();
     let (store, mut router) = balancing::kinds(kinds).open(&args.store).await?;
     let context = Context::new(Arc::new(args), store)?;
-    balancing::start(&context, &mut router);
+    let balancing = Balancing::start(&context, &mut router)?;
     context.store.reconcile(network::NetworkReconciler(context.clone()));
     context.store.reconcile(machine::MachineReconciler(context.clone()));
     tokio::spawn(addresses::import_after_restores(context.clone()));
-    router.unary(system_service::DIAGNOSE, &context, diagnose);
+    router.unary(system_service::DIAGNOSE, &(context.clone(), balancing), diagnose);
     context.args.serve.serve(router).await
 }
 
-async fn diagnose(context: Context, _: Caller, _: DiagnoseRequest) -> Result<DiagnoseResponse> {
+async fn diagnose(
+    (context, balancing): (Context, Balancing),
+    _: Caller,
+    _: DiagnoseRequest,
+) -> Result<DiagnoseResponse> {
     let (mut findings, addresses) = tokio::try_join!(context.clouds.findings(), addresses::findings(&context))?;
     findings.extend(addresses);
-    findings.extend(balancing::findings(&context.store.latest_view().await?));
+    findings.extend(balancing.findings().await?);
     Ok(context.store.diagnosis(findings))
 }
