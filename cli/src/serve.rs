@@ -31,6 +31,10 @@ enum Service {
 impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let Self { service, telemetry } = self;
+        if let Service::Host(args) = &service {
+            // SAFETY: no runtime has started a thread yet.
+            unsafe { args.prepare() }?;
+        }
         tokio::runtime::Runtime::new()?.block_on(async {
             match service {
                 Service::Gateway(args) => telemetry.observe("gateway", fairlead_gateway::run(args)).await,

@@ -8,6 +8,7 @@ mod deploy;
 mod dev;
 mod failover;
 mod firewalls;
+mod host_cloud;
 mod kube;
 mod manifests;
 mod quickstart;

@@ -109,7 +109,7 @@ impl HostMachine {
         self.sandbox.init().is_some()
     }
 
-    /// Its processes with this name, such as `fairlead-agent` or `keepalived`.
+    /// Its processes with this name, such as `fairlead-agent`.
     pub fn processes(&self, program: &str) -> Vec<Process> {
         let named = |process: &Process| fs::read_to_string(process.proc("comm")).is_ok_and(|it| it.trim() == program);
         self.sandbox.processes().expect("the machine runs").into_iter().filter(named).collect()
@@ -141,8 +141,8 @@ impl HostMachine {
         let tap = &self.boot.taps[interface];
         self.in_fabric(&format!(
             "table bridge cut_{tap} {{
-                chain from {{ type filter hook prerouting priority -300; iifname {tap} drop; }}
-                chain to {{ type filter hook postrouting priority -300; oifname {tap} drop; }}
+                chain sent {{ type filter hook prerouting priority -300; iifname {tap} drop; }}
+                chain received {{ type filter hook postrouting priority -300; oifname {tap} drop; }}
             }}\n"
         ));
     }

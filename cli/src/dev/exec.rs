@@ -23,7 +23,7 @@ pub fn find(folder: &Folder, project: &str, name: &str) -> anyhow::Result<Sandbo
 /// Returns only if the command cannot be started, with the status that a shell would give.
 pub fn run(machine: &Sandbox, words: &[OsString]) -> anyhow::Result<ExitCode> {
     machine.join_users()?;
-    machine.join("net").and_then(|()| machine.join("uts")).context("cannot enter the machine")?;
+    machine.visit().context("cannot enter the machine")?;
 
     let (program, arguments) = words.split_first().context("name a command")?;
     let mut command = Command::new(program);

@@ -34,6 +34,9 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<OsString>,
     },
+    /// The first process of a machine, which the host service starts
+    #[command(hide = true)]
+    Init { sandbox: String },
 }
 
 impl Command {
@@ -42,6 +45,7 @@ impl Command {
         match self {
             Self::Up(up) => up.run(&Folder::locate()?)?,
             Self::Down { wipe } => stack::down(&Folder::locate()?, wipe)?,
+            Self::Init { sandbox: _ } => match fairlead_host::init::run()? {},
             Self::Env => {
                 let Endpoint { address, ca, token } = Folder::locate()?.endpoint()?;
                 // Other gRPC clients take one address, however many replicas there are.

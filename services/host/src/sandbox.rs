@@ -9,10 +9,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use rustix::process::Signal;
 use rustix::thread::move_into_link_name_space;
 use serde::{Deserialize, Serialize};
 
 use crate::daemon::{Daemon, Process};
+use crate::system;
 
 /// The host cloud's state folder.
 #[derive(Clone, Debug)]
@@ -45,6 +47,10 @@ impl State {
         Self(folder.into())
     }
 
+    pub(crate) fn objects(&self) -> PathBuf {
+        self.0.join("objects")
+    }
+
     pub(crate) fn sandbox(&self, id: &str) -> Sandbox {
         Sandbox(self.0.join("sandboxes").join(id))
     }
@@ -68,21 +74,36 @@ impl State {
     /// Ends every sandbox, and whatever was started in its network from outside.
     pub fn power_off(&self) -> anyhow::Result<()> {
         let networks: Vec<_> = self.sandboxes().iter().filter_map(|sandbox| sandbox.namespace("net").ok()).collect();
-        for process in in_networks(&networks)? {
-            process.kill()?;
-        }
-        Ok(())
+        // The kernel would take its time over these, the only links that the host can see.
+        self.fabric().in_network(crate::wiring::leave_host_bridges).ok();
+        let processes = in_networks(&networks)?;
+        processes.iter().try_for_each(|process| process.signal(Signal::KILL))?;
+        Ok(processes.iter().try_for_each(Process::kill)?)
     }
 }
 
 impl Sandbox {
+    pub(crate) const BOOT: &str = "boot.json";
+    pub(crate) const DISK: &str = "disk";
+    pub(crate) const USER_DATA: &str = "user-data";
+    /// Exists once its links are up, and holds the commands that last configured them.
+    pub(crate) const WIRED: &str = "wired";
+
+    pub(crate) fn at(folder: impl Into<PathBuf>) -> Self {
+        Self(folder.into())
+    }
+
+    pub(crate) fn id(&self) -> String {
+        self.0.file_name().unwrap_or_default().display().to_string()
+    }
+
     pub fn folder(&self) -> &Path {
         &self.0
     }
 
     /// What the machine keeps across restarts.
     pub fn disk(&self) -> PathBuf {
-        self.0.join("disk")
+        self.0.join(Self::DISK)
     }
 
     /// What its processes print.
@@ -91,7 +112,7 @@ impl Sandbox {
     }
 
     pub fn boot(&self) -> anyhow::Result<Boot> {
-        Ok(serde_json::from_slice(&fs::read(self.0.join("boot.json"))?)?)
+        Ok(serde_json::from_slice(&fs::read(self.0.join(Self::BOOT))?)?)
     }
 
     pub(crate) fn daemon(&self) -> Daemon {
@@ -115,7 +136,7 @@ impl Sandbox {
     }
 
     /// Moves the calling thread into one of its namespaces.
-    pub fn join(&self, kind: &str) -> io::Result<()> {
+    fn join(&self, kind: &str) -> io::Result<()> {
         Ok(move_into_link_name_space(self.namespace(kind)?.as_fd(), None)?)
     }
 
@@ -125,6 +146,19 @@ impl Sandbox {
             self.join("user").context("cannot enter the host cloud's user namespace")?;
         }
         Ok(())
+    }
+
+    /// Gives the process the sandbox's network and host name, and a /sys that shows them. It keeps its files.
+    pub fn visit(&self) -> io::Result<()> {
+        self.join("net")?;
+        self.join("uts")?;
+        system::own_mounts()
+    }
+
+    /// Sets one of its network's sysctls, through its own /proc: a container's is read-only.
+    pub(crate) fn set_network_option(&self, name: &str, value: &str) -> anyhow::Result<()> {
+        let file = self.init().context("the sandbox is off")?.proc("root/proc/sys/net").join(name);
+        self.in_network(|| fs::write(file, value)).flatten().with_context(|| format!("cannot set net/{name}"))
     }
 
     /// Runs `work` on a thread in its network. Sockets and child processes made there stay there.

@@ -1,0 +1,200 @@
+//! The host cloud on real packets, driven through its own API.
+
+use std::io::ErrorKind;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::ensure;
+use fairlead_proto::Code;
+use fairlead_proto::internal::{AllowedAddress, ObjectType, SecurityRule, ServerState};
+use fairlead_tests::host_cloud::{HostCloud, network, port, tcp};
+use fairlead_tests::{HostMachine, Stack, eventually};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+const CIDRS: [&str; 2] = ["198.18.1.0/24", "fd00:1::/64"];
+const CLIENT: [&str; 2] = ["198.18.1.10", "fd00:1::10"];
+const WEB: [&str; 2] = ["198.18.1.20", "fd00:1::20"];
+/// A packet crosses in microseconds, and every use is beside a like exchange that succeeds.
+const DROPPED: Duration = Duration::from_millis(300);
+
+fn echo(address: &str) -> SocketAddr {
+    SocketAddr::new(address.parse().unwrap(), 8080)
+}
+
+async fn reaches(client: &HostMachine, address: &str) -> String {
+    eventually(&format!("{address} answers"), async || Ok(client.get(echo(address)).await?)).await
+}
+
+async fn is_dropped<T>(exchange: impl Future<Output = T>) -> bool {
+    timeout(DROPPED, exchange).await.is_err()
+}
+
+async fn request(connection: &mut TcpStream) -> std::io::Result<()> {
+    connection.write_all(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n").await?;
+    let length = connection.read(&mut [0; 512]).await?;
+    if length == 0 { Err(ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+}
+
+#[tokio::test]
+async fn groups_admit_what_their_rules_say_and_a_removed_rule_cuts_its_connections() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let net = cloud.create("net", network(&CIDRS, "")).await;
+    let (clients, servers) = (cloud.group("clients").await, cloud.group("servers").await);
+    cloud.machine("client", "idle", [port(&net, &CLIENT, Some(&[&clients]))]).await;
+    cloud.machine("stranger", "idle", [port(&net, &["198.18.1.11", "fd00:1::11"], None)]).await;
+    cloud.machine("web", "echo", [port(&net, &WEB, Some(&[&servers]))]).await;
+    let (client, stranger) = (stack.machine("client"), stack.machine("stranger"));
+
+    for (ipv6, (from, to)) in [false, true].into_iter().zip(CLIENT.into_iter().zip(WEB)) {
+        assert!(is_dropped(client.connect(echo(to))).await);
+        let from_clients = SecurityRule { ipv6, remote_group_id: clients.id.clone(), ..tcp(8080) };
+        let udp = SecurityRule { ipv6, protocol: Some(17), remote_cidr: from.into(), ..tcp(8080) };
+        let rules = cloud.add_rules(&servers, vec![from_clients, udp]).await.unwrap();
+        assert_eq!(reaches(&client, to).await, format!("web {from}"));
+        assert_eq!(client.ask(echo(to)).await.unwrap(), format!("web {from}"));
+        assert!(is_dropped(stranger.connect(echo(to))).await);
+
+        let mut connection = client.connect(echo(to)).await.unwrap();
+        request(&mut connection).await.unwrap();
+        cloud.remove_rules(&servers, &rules[1..]).await;
+        assert!(is_dropped(client.ask(echo(to))).await);
+        request(&mut connection).await.unwrap();
+        cloud.remove_rules(&servers, &rules).await;
+        assert!(is_dropped(request(&mut connection)).await);
+    }
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_port_sends_only_from_its_own_and_its_allowed_addresses() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let (net, open) = (cloud.create("net", network(&CIDRS, "")).await, cloud.group("open").await);
+    let ports = cloud.machine("client", "idle", [port(&net, &CLIENT, Some(&[&open]))]).await.1;
+    cloud.machine("web", "echo", [port(&net, &WEB, None)]).await;
+    let client = stack.machine("client");
+
+    for (extra, to) in ["198.18.1.99", "fd00:1::99"].into_iter().zip(WEB) {
+        reaches(&client, to).await;
+        stack.exec("client", &["ip", "address", "add", extra, "dev", "eth0"]).await.ok();
+        let dial = async || {
+            let socket = client.tcp_socket(echo(to));
+            socket.bind((extra.parse::<IpAddr>().unwrap(), 0).into())?;
+            socket.connect(echo(to)).await
+        };
+        let passes = async || eventually("the address passes", async || Ok(dial().await?)).await;
+        assert!(is_dropped(dial()).await);
+        let pair = AllowedAddress { address: extra.into(), mac: String::new() };
+        cloud.edit_port(&ports[0], |port| port.allowed_addresses = vec![pair]).await.unwrap();
+        passes().await;
+        cloud
+            .edit_port(&ports[0], |port| (port.port_security, port.security_group_ids) = (false, vec![]))
+            .await
+            .unwrap();
+        passes().await;
+        cloud.edit_port(&ports[0], |_| {}).await.unwrap();
+        assert!(is_dropped(dial()).await);
+        stack.exec("client", &["ip", "address", "delete", extra, "dev", "eth0"]).await.ok();
+    }
+    cloud.edit_port(&ports[0], |port| port.security_group_ids.clear()).await.unwrap();
+    assert!(is_dropped(client.connect(echo(WEB[0]))).await, "a port without a group sends nothing");
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_large_group_changes_by_single_rules() {
+    let stack = Stack::builder().env("FAIRLEAD_RULE_QUOTA", "2003").start().await;
+    let cloud = HostCloud::of(&stack);
+    let (net, large) = (cloud.create("net", network(&CIDRS, "")).await, cloud.group("large").await);
+    cloud.machine("client", "idle", [port(&net, &CLIENT, None)]).await;
+    cloud.machine("web", "echo", [port(&net, &WEB, Some(&[&large]))]).await;
+    let client = stack.machine("client");
+
+    let rules = cloud.add_rules(&large, (7000..9000).map(tcp).collect()).await.unwrap();
+    reaches(&client, WEB[0]).await;
+    assert_eq!(cloud.add_rules(&large, vec![tcp(1), tcp(8080)]).await.unwrap_err().code, Code::AlreadyExists);
+    assert_eq!(cloud.add_rules(&large, vec![tcp(1), tcp(2)]).await.unwrap_err().reason, "OverQuota");
+    cloud.remove_rules(&large, &rules[1080..=1080]).await;
+    assert!(is_dropped(client.connect(echo(WEB[0]))).await);
+    let beside = client.connect(SocketAddr::new(WEB[0].parse().unwrap(), 8081)).await;
+    assert_eq!(beside.unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    assert_eq!(cloud.delete(ObjectType::SecurityGroup, &large).await.unwrap_err().reason, "InUse");
+    assert_eq!(cloud.delete(ObjectType::Network, &net).await.unwrap_err().reason, "InUse");
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn only_networks_on_one_router_reach_each_other() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let near = cloud.create("near", network(&CIDRS, "core")).await;
+    let (cidrs, far_addresses) = (["198.18.2.0/24", "fd00:2::/64"], ["198.18.2.20", "fd00:2::20"]);
+    let far = cloud.create("far", network(&cidrs, "edge")).await;
+    cloud.machine("client", "idle", [port(&near, &CLIENT, None)]).await;
+    cloud.machine("web", "echo", [port(&far, &far_addresses, None)]).await;
+    let client = stack.machine("client");
+    assert!(client.get(echo(far_addresses[0])).await.is_err());
+
+    cloud.update(&far, network(&cidrs, "core")).await.unwrap();
+    for (from, to) in CLIENT.into_iter().zip(far_addresses) {
+        assert_eq!(reaches(&client, to).await, format!("web {from}"));
+    }
+    let clash = cloud.try_create("clash", network(&["198.18.0.0/16"], "core")).await.unwrap_err();
+    assert_eq!(clash.reason, "Overlap");
+
+    cloud.update(&near, network(&CIDRS, "")).await.unwrap();
+    for to in far_addresses {
+        assert_eq!(client.get(echo(to)).await.unwrap_err().kind(), ErrorKind::NetworkUnreachable);
+    }
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn machines_outlive_the_service_and_come_back_after_down_and_up() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let (net, web) = (cloud.create("net", network(&CIDRS, "core")).await, cloud.group("web").await);
+    cloud.add_rules(&web, vec![tcp(8080)]).await.unwrap();
+    cloud.machine("client", "idle", [port(&net, &CLIENT, None)]).await;
+    let server = cloud.machine("web", "echo", [port(&net, &WEB, Some(&[&web]))]).await.0;
+    let victim = cloud.machine("victim", "echo", [port(&net, &["198.18.1.30"], None)]).await.0;
+    let (client, pid) = (stack.machine("client"), stack.machine("web").pid());
+    std::fs::write(client.disk().join("note"), "kept").unwrap();
+
+    reaches(&client, "198.18.1.30").await;
+    stack.machine("victim").cut_link(0);
+    assert!(is_dropped(client.connect(echo("198.18.1.30"))).await);
+    stack.machine("victim").mend_link(0);
+    reaches(&client, "198.18.1.30").await;
+    stack.machine("victim").power_off();
+    eventually("the server is stopped", async || {
+        ensure!(cloud.state(&victim).await == ServerState::Stopped);
+        Ok(())
+    })
+    .await;
+
+    let mut connection = client.connect(echo(WEB[0])).await.unwrap();
+    stack.kill("host");
+    request(&mut connection).await.unwrap();
+    stack.up().await;
+    request(&mut connection).await.unwrap();
+    assert_eq!(stack.machine("web").pid(), pid);
+    assert_eq!(cloud.state(&victim).await, ServerState::Stopped);
+    assert!(is_dropped(client.ask(echo(WEB[0]))).await);
+
+    stack.cli(&["dev", "down"]).await.ok();
+    assert!(!client.is_running());
+    stack.up().await;
+    assert_eq!(cloud.state(&victim).await, ServerState::Running);
+    assert_eq!(reaches(&client, WEB[0]).await, "web 198.18.1.10");
+    assert!(is_dropped(client.ask(echo(WEB[0]))).await);
+    assert_eq!(std::fs::read_to_string(client.disk().join("note")).unwrap(), "kept");
+
+    let disk = stack.machine("web").disk();
+    cloud.delete(ObjectType::Server, &server).await.unwrap();
+    assert!(!disk.exists());
+    stack.assert_clean().await;
+}
