@@ -9,8 +9,8 @@ use prost::Message;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, ReflectMessage, Value as Field};
 use serde_json::{Map, Value, json};
 
-use crate::v1::Metadata;
-use crate::{AnyResource, DESCRIPTORS, Error, KINDS, KindInfo, Result, Timestamp, fields};
+use crate::v1::{AddressPool, Metadata};
+use crate::{AnyResource, DESCRIPTORS, Error, KINDS, KindInfo, Result, Timestamp, cluster_cidr, fields};
 
 pub const API_VERSION: &str = "fairlead.dev/v1";
 
@@ -38,16 +38,21 @@ pub fn read(manifest: &Value) -> Result<(&'static KindInfo, AnyResource)> {
         other => Err(expected(key, "text", other)),
     };
     let name = text("kind")?;
-    // ClusterCIDR: converted here.
+    let converted = name == cluster_cidr::KIND;
+    let name = if converted { <AddressPool as crate::Kind>::KIND } else { name };
     let kind = KINDS.iter().find(|kind| kind.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
         let kinds: Vec<_> = KINDS.iter().filter(|kind| kind.writable).map(KindInfo::name).collect();
         Error::invalid("kind", format!("unknown kind {name:?}: {}", suggest(name, &kinds)))
     })?;
-    if text("apiVersion")? != API_VERSION {
-        return Err(expected("apiVersion", API_VERSION, &manifest["apiVersion"]));
+    let versions = if converted { &cluster_cidr::API_VERSIONS[..] } else { &[API_VERSION] };
+    if !versions.contains(&text("apiVersion")?) {
+        return Err(expected("apiVersion", &versions.join(" or "), &manifest["apiVersion"]));
     }
     let metadata = read_metadata(&manifest["metadata"])?;
-    let spec = read_message("spec", &kind.part("spec"), &manifest["spec"])?.encode_to_vec();
+    let spec = match converted {
+        true => cluster_cidr::to_pool(manifest)?.spec.encode_to_vec(),
+        false => read_message("spec", &kind.part("spec"), &manifest["spec"])?.encode_to_vec(),
+    };
     Ok((kind, AnyResource { metadata, spec, status: Vec::new() }))
 }
 

@@ -31,6 +31,10 @@ pub struct Details {
 async fn details(client: &Client, kind: &KindInfo, resource: &AnyResource) -> anyhow::Result<Details> {
     Ok(match kind.name() {
         "LoadBalancer" => balancer::details(client, &resource.typed()?).await,
+        "AddressPool" => {
+            let map = crate::addresses::occupancy(client, &resource.metadata.name).await?;
+            Details { sections: vec![("Occupancy", map)], covers: &["used", "total", "ipv4", "ipv6"], cause: None }
+        }
         _ => Details::default(),
     })
 }

@@ -1,4 +1,4 @@
-//! Apply, Get, List and Delete, the same for every kind.
+//! Apply, Get, List and Delete, the same for every kind. A service may route a call to a handler that wraps one.
 
 use std::sync::Arc;
 
@@ -45,12 +45,12 @@ impl Key {
     }
 }
 
-async fn get<K: Kind>(store: Store, caller: Caller, request: GetRequest) -> Result<K> {
+pub async fn get<K: Kind>(store: Store, caller: Caller, request: GetRequest) -> Result<K> {
     let key = Key::named::<K>(&caller, "name", &request.name)?;
     store.fetch(key.project(), key.name()).await?.ok_or_else(|| Error::not_found(K::KIND, key.name()))
 }
 
-async fn list<K: Kind>(store: Store, caller: Caller, request: ListRequest) -> Result<ListResponse<K>> {
+pub async fn list<K: Kind>(store: Store, caller: Caller, request: ListRequest) -> Result<ListResponse<K>> {
     let selector = Selector::parse(&request.selector)?;
     let size = match request.page_size as usize {
         0 => DEFAULT_PAGE,
@@ -106,7 +106,7 @@ async fn apply<R: Rules>(
     Ok(reply)
 }
 
-async fn delete<R: Rules>(store: Store, caller: Caller, request: DeleteRequest) -> Result<DeleteResponse> {
+pub async fn delete<R: Rules>(store: Store, caller: Caller, request: DeleteRequest) -> Result<DeleteResponse> {
     let key = Key::named::<R::Kind>(&caller, "name", &request.name)?;
     let write = move |tx: &mut Tx<'_>| {
         let (kind, project, name) = (R::Kind::KIND, caller.project.as_str(), request.name.as_str());

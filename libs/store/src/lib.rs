@@ -4,7 +4,7 @@
 //! up-to-date [`View`], under a lock that orders all replicas' batches, and commits them together.
 //! So every write is serialisable, and a rule that spans resources needs no further care.
 
-mod api;
+pub mod api;
 mod controller;
 mod database;
 mod lease;

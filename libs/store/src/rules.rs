@@ -62,8 +62,10 @@ pub trait Index: Any + Send {
     async fn load(&mut self, database: &mut PgConnection, view: &View) -> sqlx::Result<()>;
 
     /// Sees every change in order: this replica's as it is made, and others' before the next write.
-    /// A change that is undone comes again, with old and new swapped.
     fn observe(&mut self, change: &Change);
+
+    /// Takes back the latest change that it still has.
+    fn undo(&mut self, change: &Change);
 
     /// Writes the service's own rows for a batch, in the batch's transaction.
     async fn write(&mut self, database: &mut PgConnection, changes: &[Change]) -> sqlx::Result<()>;

@@ -125,6 +125,7 @@ impl<'a> Tx<'a> {
         if !keep(&result) {
             for change in self.changes.split_off(before).into_iter().rev() {
                 self.view.revision -= 1;
+                self.index.iter_mut().for_each(|index| index.undo(&change));
                 self.take_in(&change.reversed());
             }
         }
@@ -140,6 +141,7 @@ impl<'a> Tx<'a> {
             new,
             cause: self.cause.clone(),
         };
+        self.index.iter_mut().for_each(|index| index.observe(&change));
         self.take_in(&change);
         self.changes.push(change);
     }
@@ -149,9 +151,6 @@ impl<'a> Tx<'a> {
         match self.fetched.get_mut(&change.key) {
             Some(record) => record.clone_from(&change.new),
             None => self.view.apply(change),
-        }
-        if let Some(index) = &mut self.index {
-            index.observe(change);
         }
     }
 

@@ -121,7 +121,7 @@ impl Writer {
         let Err(error) = outcome else { return Ok(()) };
         // If the commit did land, the log brings these changes back.
         for change in std::mem::take(&mut self.uncommitted).into_iter().rev() {
-            self.index.iter_mut().for_each(|index| index.observe(&change.clone().reversed()));
+            self.index.iter_mut().for_each(|index| index.undo(&change));
         }
         // Classes 22 and 23 are refusals of the data. Anything else is a failure of the database.
         let state = error.as_database_error().and_then(|error| error.code()).unwrap_or_default();
