@@ -9,7 +9,7 @@ use prost::Message;
 use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MapKey, MessageDescriptor, ReflectMessage, Value as Field};
 use serde_json::{Map, Value, json};
 
-use crate::v1::{AddressPool, Metadata};
+use crate::v1::Metadata;
 use crate::{AnyResource, DESCRIPTORS, Error, KINDS, KindInfo, Result, Timestamp, cluster_cidr, fields};
 
 pub const API_VERSION: &str = "fairlead.dev/v1";
@@ -38,25 +38,56 @@ pub fn read(manifest: &Value) -> Result<(&'static KindInfo, AnyResource)> {
         other => Err(expected(key, "text", other)),
     };
     let name = text("kind")?;
-    let converted = name == cluster_cidr::KIND;
-    let name = if converted { <AddressPool as crate::Kind>::KIND } else { name };
+    if name.eq_ignore_ascii_case(cluster_cidr::KIND) {
+        return read_cluster_cidr(text("apiVersion")?, manifest);
+    }
     let kind = KINDS.iter().find(|kind| kind.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-        let kinds: Vec<_> = KINDS.iter().filter(|kind| kind.writable).map(KindInfo::name).collect();
+        let kinds: Vec<_> =
+            KINDS.iter().filter(|kind| kind.writable).map(KindInfo::name).chain([cluster_cidr::KIND]).collect();
         Error::invalid("kind", format!("unknown kind {name:?}: {}", suggest(name, &kinds)))
     })?;
-    let versions = if converted { &cluster_cidr::API_VERSIONS[..] } else { &[API_VERSION] };
-    if !versions.contains(&text("apiVersion")?) {
-        return Err(expected("apiVersion", &versions.join(" or "), &manifest["apiVersion"]));
+    if text("apiVersion")? != API_VERSION {
+        return Err(expected("apiVersion", API_VERSION, &manifest["apiVersion"]));
     }
     let metadata = read_metadata(&manifest["metadata"])?;
-    let spec = match converted {
-        true => cluster_cidr::to_pool(manifest)?.spec.encode_to_vec(),
-        false => read_message("spec", &kind.part("spec"), &manifest["spec"])?.encode_to_vec(),
-    };
+    let spec = read_message("spec", &kind.part("spec"), &manifest["spec"])?.encode_to_vec();
     Ok((kind, AnyResource { metadata, spec, status: Vec::new() }))
 }
 
-pub fn read_metadata(value: &Value) -> Result<Metadata> {
+/// Gives each scalar the type that Kubernetes has for it, and converts the result.
+fn read_cluster_cidr(api_version: &str, manifest: &Value) -> Result<(&'static KindInfo, AnyResource)> {
+    fn retype(path: &str, key: &str, value: &Value) -> Result<Value> {
+        const LISTS: [&str; 4] = ["nodeSelectorTerms", "matchExpressions", "matchFields", "values"];
+        let known: &[&str] = match key.trim_end_matches("[]") {
+            "spec" => &["nodeSelector", "perNodeHostBits", "ipv4", "ipv6"],
+            "nodeSelector" => &["nodeSelectorTerms"],
+            "nodeSelectorTerms" => &["matchExpressions", "matchFields"],
+            "matchExpressions" | "matchFields" => &["key", "operator", "values"],
+            _ => &[],
+        };
+        if LISTS.contains(&key) {
+            let items = value.as_array().ok_or_else(|| expected(path, "a list", value))?.iter().enumerate();
+            return items.map(|(index, it)| retype(&format!("{path}[{index}]"), &format!("{key}[]"), it)).collect();
+        }
+        if known.is_empty() {
+            let kind = if key == "perNodeHostBits" { Kind::Uint32 } else { Kind::String };
+            return Ok(write_value(&kind, &read_one(path, &kind, value)?));
+        }
+        known_keys(path, mapping(path, value)?, known)?;
+        let given = mapping(path, value)?.iter().filter(|(_, value)| !value.is_null());
+        given.map(|(key, value)| Ok((key.clone(), retype(&child(path, key), key, value)?))).collect()
+    }
+
+    if !cluster_cidr::API_VERSIONS.contains(&api_version) {
+        return Err(expected("apiVersion", &cluster_cidr::API_VERSIONS.join(" or "), &api_version.into()));
+    }
+    let Metadata { name, labels, owner, .. } = read_metadata(&manifest["metadata"])?;
+    let spec = retype("spec", "spec", &manifest["spec"])?;
+    let pool = cluster_cidr::to_pool(json!({"metadata": {"name": name, "labels": labels}, "spec": spec}))?;
+    Ok((KindInfo::find("AddressPool").expect("it is in address.proto"), AnyResource::of(&pool.owned_by(owner))))
+}
+
+fn read_metadata(value: &Value) -> Result<Metadata> {
     let descriptor = DESCRIPTORS.get_message_by_name("fairlead.v1.Metadata").expect("it is in resource.proto");
     let mut given = if value.is_null() { Map::new() } else { mapping("metadata", value)?.clone() };
     let set_by_server =
@@ -218,12 +249,12 @@ fn decode(descriptor: &MessageDescriptor, encoded: &[u8]) -> Result<DynamicMessa
 }
 
 /// Refuses a mapping that has any other key.
-pub fn known_keys(path: &str, mapping: &Map<String, Value>, known: &[&str]) -> Result<()> {
+fn known_keys(path: &str, mapping: &Map<String, Value>, known: &[&str]) -> Result<()> {
     let unknown = mapping.keys().find(|key| !known.contains(&key.as_str()));
     unknown.map_or(Ok(()), |key| Err(unknown_field(path, key, known)))
 }
 
-pub fn mapping<'a>(path: &str, value: &'a Value) -> Result<&'a Map<String, Value>> {
+fn mapping<'a>(path: &str, value: &'a Value) -> Result<&'a Map<String, Value>> {
     value.as_object().ok_or_else(|| expected(path, "a mapping", value))
 }
 

@@ -8,7 +8,7 @@ use fairlead_proto::{AnyResource, Code, KindInfo};
 use futures::{StreamExt, stream};
 
 use super::wait::{self, Goal};
-use super::{CONCURRENCY, documents, fail_if_any, get, named, title};
+use super::{CONCURRENCY, documents, fail_if_any, named, title};
 use crate::connection::Connection;
 use crate::output;
 
@@ -55,7 +55,7 @@ pub async fn run(args: Args, connection: &Connection) -> anyhow::Result<()> {
             if names.is_empty() {
                 let selector = args.selector.as_deref().unwrap_or_default();
                 ensure!(!selector.trim_matches([' ', ',']).is_empty(), "name what to delete, or select it with -l");
-                names = get::fetch(client, kind, &[], selector).await?.into_iter().map(|it| it.metadata.name).collect();
+                names = client.list_any(kind, selector).await?.into_iter().map(|it| it.metadata.name).collect();
             }
             vec![names.into_iter().map(|name| (kind, name, String::new())).collect()]
         }

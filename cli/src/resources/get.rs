@@ -1,10 +1,8 @@
 //! `fairlead get`: tables and manifests, once or as they change.
 
-use std::collections::HashMap;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use async_stream::try_stream;
-use fairlead_proto::v1::{GetRequest, ListRequest, WatchEvent, WatchRequest};
+use fairlead_proto::v1::{GetRequest, WatchEvent, WatchRequest};
 use fairlead_proto::{AnyResource, KindInfo, READY, Result, Timestamp, manifest};
 use fairlead_rpc::{Client, Replies};
 use futures::StreamExt;
@@ -47,7 +45,7 @@ pub async fn run(args: Args, client: &Client) -> anyhow::Result<()> {
     if args.watch {
         anyhow::ensure!(names.len() < 2, "--watch takes one name at most");
         let request = WatchRequest { selector: args.selector, name: names.concat() };
-        return watch(printer, follow(client.clone(), kind, request)).await;
+        return watch(printer, client.follow(kind, request)).await;
     }
     let resources = fetch(client, kind, &names, &args.selector).await?;
     if resources.is_empty() && matches!(args.output, Format::Table | Format::Wide) {
@@ -64,56 +62,14 @@ pub async fn fetch(
     names: &[String],
     selector: &str,
 ) -> Result<Vec<AnyResource>> {
+    if names.is_empty() {
+        return client.list_any(kind, selector).await;
+    }
     let mut resources = Vec::new();
     for name in names {
         resources.push(client.call(kind.get(), &GetRequest { name: name.clone() }).await?);
     }
-    let mut request = ListRequest { selector: selector.to_owned(), page_size: u32::MAX, ..ListRequest::default() };
-    let mut more = names.is_empty();
-    while more {
-        let page = client.call(kind.list(), &request).await?;
-        resources.extend(page.items);
-        more = !page.next_page_token.is_empty();
-        request.page_token = page.next_page_token;
-    }
     Ok(resources)
-}
-
-/// A watch that outlives its connections. After a break it gives only what changed meanwhile.
-pub fn follow(client: Client, kind: &'static KindInfo, request: WatchRequest) -> Replies<(WatchEvent, AnyResource)> {
-    Box::pin(try_stream! {
-        let (mut known, mut connected) = (HashMap::<String, AnyResource>::new(), false);
-        loop {
-            let mut events = match client.stream(kind.watch(), &request).await {
-                Err(error) if connected && error.is_transient() => futures::stream::empty().boxed(),
-                events => events?,
-            };
-            connected = true;
-            let mut before = std::mem::take(&mut known);
-            while let Some(event) = events.next().await {
-                let event = match event {
-                    Err(error) if error.is_transient() || error.reason == "SlowWatcher" => break,
-                    event => event?,
-                };
-                let (event, resource) = (event.event(), event.resource.unwrap_or_default());
-                match event {
-                    WatchEvent::Put => {
-                        known.insert(resource.metadata.uid.clone(), resource.clone());
-                        if before.remove(&resource.metadata.uid).as_ref() == Some(&resource) {
-                            continue;
-                        }
-                    }
-                    WatchEvent::Delete => _ = known.remove(&resource.metadata.uid),
-                    _ => for (_, gone) in before.drain() {
-                        yield (WatchEvent::Delete, gone);
-                    },
-                }
-                yield (event, resource);
-            }
-            known.extend(before);
-            tokio::time::sleep(Duration::from_millis(250)).await;
-        }
-    })
 }
 
 async fn watch(mut printer: Printer, mut events: Replies<(WatchEvent, AnyResource)>) -> anyhow::Result<()> {

@@ -10,7 +10,7 @@ use fairlead_rpc::Client;
 use futures::{StreamExt, stream};
 use indicatif::ProgressBar;
 
-use super::{fail_if_any, get, title};
+use super::{fail_if_any, title};
 use crate::output;
 
 /// Up to this many of a kind get a watch each, which spares a snapshot of the whole kind.
@@ -66,7 +66,7 @@ impl Waiting {
             let names: Vec<_> = names.collect();
             for name in if names.len() > WATCHED_BY_NAME { vec![String::new()] } else { names } {
                 let request = WatchRequest { name: name.clone(), ..WatchRequest::default() };
-                watches.push(get::follow(client.clone(), kind, request).map(move |it| (kind, name.clone(), it)));
+                watches.push(client.follow(kind, request).map(move |it| (kind, name.clone(), it)));
             }
         }
         let mut progress = tokio::time::interval_at(tokio::time::Instant::now() + PROGRESS, PROGRESS);

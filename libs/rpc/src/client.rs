@@ -149,10 +149,18 @@ impl Client {
 
     /// All pages.
     pub async fn list<K: Kind>(&self, selector: &str) -> Result<Vec<K>> {
+        self.pages(K::Spec::PATHS.list, selector).await
+    }
+
+    pub(crate) async fn pages<K: Message + Default + std::fmt::Debug>(
+        &self,
+        path: &'static str,
+        selector: &str,
+    ) -> Result<Vec<K>> {
         let mut request = ListRequest { selector: selector.to_owned(), page_size: u32::MAX, ..ListRequest::default() };
         let mut items = Vec::new();
         loop {
-            let page: ListResponse<K> = self.call(Unary::new(K::Spec::PATHS.list), &request).await?;
+            let page: ListResponse<K> = self.call(Unary::new(path), &request).await?;
             items.extend(page.items);
             if page.next_page_token.is_empty() {
                 return Ok(items);

@@ -1,5 +1,6 @@
 //! How Fairlead's processes serve, dial and report: one router, one client, TLS on both.
 
+mod any_kind;
 mod caller;
 mod channel;
 mod client;
