@@ -154,7 +154,11 @@ async fn sync_rules(task: &Task<Firewall>, cloud: &ProjectCloud, group: Arc<Obje
             }
             Step::Remove(ids) => cloud.remove_rules(id, ids).await,
         };
-        tracing::debug!(?step, refusal = ?written.as_ref().err(), "wrote rules");
+        match (&step, &written) {
+            (Step::Add(rules), Ok(_)) => tracing::info!(count = rules.len(), first = %rules[0], "added rules"),
+            (Step::Remove(ids), Ok(_)) => tracing::info!(count = ids.len(), first = ids[0], "removed rules"),
+            (_, Err(error)) => tracing::debug!(%error, "the cloud refused a change of rules"),
+        }
         held = match &written {
             Ok(group) => read(group),
             Err(error) if error.is_transient() => return Err(error.clone()),

@@ -1,0 +1,5 @@
+//! Firewalls. `suite` runs on both clouds, and the others hold what only one of them can show.
+
+mod host;
+mod site;
+mod suite;
