@@ -9,6 +9,7 @@ mod firewall;
 mod kube;
 mod output;
 mod resources;
+mod secrets;
 mod serve;
 
 use std::process::ExitCode;
@@ -47,6 +48,8 @@ enum Command {
     /// Run a whole stack on this machine
     #[command(subcommand)]
     Dev(dev::Command),
+    /// Generate an installation's certificates, keys and operator token
+    Secrets(secrets::Command),
     /// Run one service
     Serve(Box<serve::Command>),
 }
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         Command::Balancers(command) => block_on(command.run(&connection)),
         Command::Access(command) => block_on(command.run(&connection)),
         Command::Kube(command) => block_on(command.run(&connection)),
+        Command::Secrets(command) => command.run(),
         // These two start their own runtimes: a process can enter a user namespace only while it has one thread.
         Command::Dev(command) => command.run(&connection),
         Command::Serve(command) => command.run(),

@@ -5,6 +5,7 @@ pub mod addresses;
 pub mod host_cloud;
 mod machine;
 mod processes;
+pub mod quickstart;
 mod run;
 mod stack;
 mod wait;

@@ -5,10 +5,13 @@ use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Context;
 use fairlead_host::{Daemon, State};
 use fairlead_rpc::secrets::{Secrets, write_private};
+use fairlead_rpc::tls::Dialer;
+use fairlead_rpc::{Channel, Client};
 use serde::{Deserialize, Serialize};
 
 use crate::connection::Endpoint;
@@ -144,6 +147,12 @@ impl Folder {
 
     pub fn log(&self, name: &str) -> PathBuf {
         self.0.join(format!("logs/{name}.log"))
+    }
+
+    pub fn client(&self, token: &str) -> anyhow::Result<Client> {
+        let gateways = self.settings()?.context("there is no dev stack")?.addresses("gateway");
+        let dialer = Dialer::trusting(self.secrets().ca_pem()?.into_bytes(), None)?;
+        Ok(Client::new(Channel::new(&gateways, dialer)).with_token(token)?.patient(Duration::from_secs(30)))
     }
 
     pub fn endpoint(&self) -> anyhow::Result<Endpoint> {

@@ -2,6 +2,7 @@
 
 mod exec;
 mod folder;
+mod forward;
 mod postgres;
 mod stack;
 
@@ -9,9 +10,11 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use fairlead_proto::fields;
 
 use self::folder::Folder;
 use crate::connection::{Connection, Endpoint};
+use crate::output;
 
 /// The project that `dev up` creates.
 const PROJECT: &str = "dev";
@@ -34,6 +37,12 @@ pub enum Command {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
         command: Vec<OsString>,
     },
+    /// Reach a balancer from this host, until interrupted
+    Forward {
+        balancer: String,
+        /// A TCP listener's port, as PORT, LOCAL:PORT, or :PORT for any free local one
+        port: forward::Ports,
+    },
     /// The first process of a machine, which the host service starts
     #[command(hide = true)]
     Init { sandbox: String },
@@ -45,13 +54,20 @@ impl Command {
         match self {
             Self::Up(up) => up.run(&Folder::locate()?)?,
             Self::Down { wipe } => stack::down(&Folder::locate()?, wipe)?,
+            Self::Forward { balancer, port } => {
+                fields::name("--project", project)?;
+                let folder = Folder::locate()?;
+                let client = folder.client(&folder.endpoint()?.token)?.in_project(project);
+                folder.host().fabric().join_users()?;
+                crate::block_on(forward::run(&folder, &client, &balancer, port))?;
+            }
             Self::Init { sandbox: _ } => match fairlead_host::init::run()? {},
             Self::Env => {
                 let Endpoint { address, ca, token } = Folder::locate()?.endpoint()?;
                 // Other gRPC clients take one address, however many replicas there are.
                 let address = address.split(',').next().unwrap_or_default().to_owned();
                 for (name, value) in [("ADDRESS", address), ("CA", ca.display().to_string()), ("TOKEN", token)] {
-                    println!("export FAIRLEAD_{name}={}", shell_word(&value));
+                    output::print(format_args!("export FAIRLEAD_{name}={}", shell_word(&value)))?;
                 }
             }
             Self::Exec { machine, command } => {

@@ -11,14 +11,13 @@ use anyhow::Context;
 use fairlead_proto::Code;
 use fairlead_proto::v1::{IssueTokenRequest, Project, ProjectSpec, TokenSpec, token_service};
 use fairlead_rpc::secrets::write_private;
-use fairlead_rpc::tls::Dialer;
-use fairlead_rpc::{Channel, Client};
 use rustix::process::Signal;
 use serde::de::IgnoredAny;
 
 use super::PROJECT;
 use super::folder::{Folder, HOST, MAX_REPLICAS, Member, PORTS_PER_REPLICA, POSTGRES, Settings};
 use super::postgres::{self, Postgres};
+use crate::output;
 
 const DEFAULT_PORT: u16 = 7443;
 const LAST_PORT: u16 = u16::MAX - MAX_REPLICAS * PORTS_PER_REPLICA;
@@ -66,11 +65,11 @@ impl Up {
         stack.start(&wanted.collect::<Vec<_>>())?;
         if self.only.is_empty() {
             crate::block_on(stack.admit_developer(clouds))?;
-            println!(
+            output::print(format_args!(
                 "Fairlead is up at {}. State and logs: {}",
                 settings.addresses("gateway"),
                 folder.path().display()
-            );
+            ))?;
         }
         Ok(())
     }
@@ -164,11 +163,7 @@ impl Stack<'_> {
 
     /// Sees to the dev project, its clouds, and a token that works.
     async fn admit_developer(&self, clouds: Vec<String>) -> anyhow::Result<()> {
-        let secrets = self.folder.secrets();
-        let dialer = Dialer::trusting(secrets.ca_pem()?.into_bytes(), None)?;
-        let anonymous = Client::new(Channel::new(&self.settings.addresses("gateway"), dialer)).patient(START);
-        let operator = anonymous.with_token(&secrets.operator_token()?)?;
-
+        let operator = self.folder.client(&self.folder.secrets().operator_token()?)?;
         let old = operator.get::<Project>(PROJECT).await?;
         let mut project = old.clone().unwrap_or_else(|| Project::new(PROJECT, ProjectSpec::default()));
         for cloud in [HOST.to_owned()].into_iter().chain(clouds) {
@@ -181,7 +176,7 @@ impl Stack<'_> {
         }
 
         if let Ok(token) = fs::read_to_string(self.folder.token()) {
-            match anonymous.with_token(&token)?.get::<Project>(PROJECT).await {
+            match self.folder.client(&token)?.get::<Project>(PROJECT).await {
                 Err(error) if matches!(error.code, Code::Unauthenticated | Code::PermissionDenied) => {}
                 outcome => return Ok(outcome.map(drop)?),
             }
@@ -207,7 +202,7 @@ fn cloud_names(file: &Path) -> anyhow::Result<Vec<String>> {
 
 pub fn down(folder: &Folder, wipe: bool) -> anyhow::Result<()> {
     let Some(settings) = folder.settings()? else {
-        println!("There is no stack in {}.", folder.path().display());
+        output::print(format_args!("There is no stack in {}.", folder.path().display()))?;
         return Ok(());
     };
     let _lock = folder.lock()?;
@@ -215,9 +210,9 @@ pub fn down(folder: &Folder, wipe: bool) -> anyhow::Result<()> {
     folder.host().power_off()?;
     if wipe {
         folder.wipe()?;
-        println!("Fairlead is down, and its data is deleted.");
+        output::print("Fairlead is down, and its data is deleted.")?;
     } else {
-        println!("Fairlead is down. `fairlead dev up` brings everything back.");
+        output::print("Fairlead is down. `fairlead dev up` brings everything back.")?;
     }
     Ok(())
 }
