@@ -1,5 +1,6 @@
 //! The one place that decides who may make which call, in which project.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -25,50 +26,87 @@ pub(crate) struct Claim {
 
 #[derive(Clone)]
 enum Credential {
-    /// Only lbm can tell whether it is genuine.
+    Missing,
     Agent(String),
     Digest(String),
 }
 
 impl Claim {
-    pub(crate) fn read(headers: &HeaderMap) -> Result<Self> {
+    pub(crate) fn read(headers: &HeaderMap) -> Self {
         let bearer = headers.get(http::header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let Some((_, secret)) = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) else {
-            return Err(unauthenticated("NoToken", "send a token, as `authorization: Bearer TOKEN`"));
-        };
-        let credential = match secret.trim() {
-            secret if secret.starts_with(AGENT_PREFIX) => Credential::Agent(secret.to_owned()),
-            secret => Credential::Digest(tokens::digest(secret)),
+        let credential = match bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim())
+        {
+            None => Credential::Missing,
+            Some(secret) if secret.starts_with(AGENT_PREFIX) => Credential::Agent(secret.to_owned()),
+            Some(secret) => Credential::Digest(tokens::digest(secret)),
         };
         let project = headers.get("fairlead-project").map(|name| String::from_utf8_lossy(name.as_bytes()).into_owned());
-        Ok(Self { credential, project: project.unwrap_or_default() })
+        Self { credential, project: project.unwrap_or_default() }
+    }
+
+    pub(crate) fn has_token(&self) -> bool {
+        matches!(self.credential, Credential::Digest(_))
+    }
+}
+
+pub(crate) enum Identity {
+    /// Says that it is one. Only lbm can tell.
+    Agent,
+    /// Holds the operator token of the secrets folder, which is in no database.
+    Installation,
+    Token(Arc<Token>),
+}
+
+impl Identity {
+    pub(crate) fn role(&self) -> Role {
+        match self {
+            Self::Agent => Role::Agent,
+            Self::Installation => Role::Operator,
+            Self::Token(token) => tokens::role(&token.spec),
+        }
+    }
+
+    pub(crate) fn name(&self) -> Cow<'static, str> {
+        match self {
+            Self::Agent => "".into(),
+            Self::Installation => "operator.token".into(),
+            Self::Token(token) => [token.project(), "/", token.name()].concat().into(),
+        }
+    }
+
+    pub(crate) fn expiry(&self) -> Option<SystemTime> {
+        if let Self::Token(token) = self { tokens::expiry(&token.spec) } else { None }
     }
 }
 
 /// Leave to make one call.
 pub(crate) struct Grant {
+    pub(crate) identity: Identity,
     pub(crate) caller: Caller,
-    /// None for an agent, and for the operator token of the secrets folder.
-    pub(crate) token: Option<Arc<Token>>,
     pub(crate) project: Option<Arc<Project>>,
 }
 
-/// `operator` is the digest of the one token that is in no database.
-pub(crate) fn decide(view: &View, operator: &str, claim: &Claim, route: &Route) -> Result<Grant> {
-    let digest = match &claim.credential {
-        Credential::Digest(digest) => digest,
-        Credential::Agent(secret) if route.role == Role::Agent => {
-            let caller = Caller { role: Role::Agent, token: Some(secret.clone()), ..Caller::service("") };
-            return Ok(Grant { caller, token: None, project: None });
-        }
-        Credential::Agent(_) => return Err(Error::forbidden("an agent's credential is good for AgentService alone")),
-    };
-    // Digests are compared, so the time that this takes tells nothing about a secret.
-    let token = if digest == operator { None } else { Some(live_token(view, digest)?) };
-    let role = token.as_ref().map_or(Role::Operator, |token| tokens::role(&token.spec));
-    check_role(role, route)?;
+/// `operator` is the digest of the installation's own token.
+pub(crate) fn identify(view: &View, operator: &str, claim: &Claim) -> Result<Identity> {
+    match &claim.credential {
+        Credential::Missing => Err(unauthenticated("NoToken", "send a token, as `authorization: Bearer TOKEN`")),
+        Credential::Agent(_) => Ok(Identity::Agent),
+        // Digests are compared, so the time that this takes tells nothing about a secret.
+        Credential::Digest(digest) if digest == operator => Ok(Identity::Installation),
+        Credential::Digest(digest) => live_token(view, digest).map(Identity::Token),
+    }
+}
 
-    let home = token.as_ref().map_or("", |token| token.project());
+pub(crate) fn decide(view: &View, operator: &str, claim: &Claim, route: &Route) -> Result<Grant> {
+    let identity = identify(view, operator, claim)?;
+    let role = identity.role();
+    check_role(role, route)?;
+    if let Credential::Agent(secret) = &claim.credential {
+        let caller = Caller { role, token: Some(secret.clone()), ..Caller::service("") };
+        return Ok(Grant { identity, caller, project: None });
+    }
+
+    let home = if let Identity::Token(token) = &identity { token.project() } else { "" };
     let name = match claim.project.as_str() {
         "" => home,
         name if name != home && role != Role::Operator => {
@@ -81,7 +119,7 @@ pub(crate) fn decide(view: &View, operator: &str, claim: &Claim, route: &Route) 
     let project = if name.is_empty() { None } else { Some(open_project(view, name, route)?) };
     let clouds = project.as_ref().map(|project| project.spec.clouds.clone()).unwrap_or_default();
     let max_resources = project.as_ref().map(|project| project.spec.max_resources).filter(|limit| *limit > 0);
-    Ok(Grant { caller: Caller { role, clouds, max_resources, ..Caller::service(name) }, token, project })
+    Ok(Grant { caller: Caller { role, clouds, max_resources, ..Caller::service(name) }, identity, project })
 }
 
 fn live_token(view: &View, digest: &str) -> Result<Arc<Token>> {
@@ -96,6 +134,7 @@ fn live_token(view: &View, digest: &str) -> Result<Arc<Token>> {
 fn check_role(role: Role, route: &Route) -> Result<()> {
     let problem = match route.role {
         Role::Unspecified | Role::Service => "is open to no client".to_owned(),
+        Role::Agent if role == Role::Agent => return Ok(()),
         Role::Agent => "takes an agent's credential".to_owned(),
         needed if role < needed => {
             format!("needs the role {}, and the token has {}", tokens::role_name(needed), tokens::role_name(role))
@@ -109,7 +148,7 @@ fn open_project(view: &View, name: &str, route: &Route) -> Result<Arc<Project>> 
     // Not NOT_FOUND, which a client would take to be about the resource that it named.
     let project = view.get::<Project>("", name);
     let project = project.ok_or_else(|| Error::blocked("NoProject", Error::not_found(Project::KIND, name)))?;
-    if project.is_deleting() && route.writes() && route.method.name() != "Delete" {
+    if project.is_deleting() && route.writes && route.method.name() != "Delete" {
         return Err(Error::blocked("BeingDeleted", format!("project {name:?} is being deleted")));
     }
     Ok(project)
@@ -117,4 +156,36 @@ fn open_project(view: &View, name: &str, route: &Route) -> Result<Arc<Project>> 
 
 fn unauthenticated(reason: &str, message: &str) -> Error {
     Error::new(Code::Unauthenticated, reason, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use fairlead_proto::DESCRIPTORS;
+
+    use super::*;
+    use crate::routes::Routes;
+
+    #[test]
+    fn a_method_without_a_role_is_denied_even_to_the_operator() {
+        let mut methods = DESCRIPTORS.services().flat_map(|service| Vec::from_iter(service.methods()));
+        let route = Route::of(methods.find(|method| method.full_name().starts_with("fairlead.internal.")).unwrap());
+        assert_eq!(route.role, Role::Unspecified);
+        for credential in [Credential::Digest("operator".to_owned()), Credential::Agent("fla_x".to_owned())] {
+            let refusal = decide(&View::default(), "operator", &Claim { credential, project: String::new() }, &route);
+            assert_eq!(refusal.err().map(|error| error.code), Some(Code::PermissionDenied));
+        }
+    }
+
+    #[test]
+    fn every_public_method_has_a_role_a_service_and_a_path_of_its_own() {
+        let mut endpoints = std::collections::HashSet::new();
+        for route in Routes::read(&DESCRIPTORS).all() {
+            assert!(route.role != Role::Unspecified && !route.served_by.is_empty(), "{}", route.path);
+            assert!(
+                endpoints.insert((route.endpoint.method.clone(), route.endpoint.template.clone())),
+                "{}",
+                route.path
+            );
+        }
+    }
 }

@@ -1,118 +1,112 @@
 //! Hands a call to the services that the descriptors name. Messages pass through undecoded.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
 use fairlead_proto::v1::{DiagnoseResponse, Finding, system_service};
-use fairlead_proto::{Code, Error, Result};
-use fairlead_rpc::{Caller, Channel, Router};
+use fairlead_proto::{Error, Result};
+use fairlead_rpc::telemetry::trace::Cause;
+use fairlead_rpc::{Caller, Channel, Replies, Router};
+use http::HeaderValue;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, TE};
-use http::{HeaderMap, HeaderValue};
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use prost::Message;
-use tonic::Status;
 use tonic::body::Body;
 
+use crate::frames::{self, Framed, GRPC};
+use crate::limits::{self, CALLS_PER_SERVICE, DEADLINE, Tally};
 use crate::routes::Route;
 
-pub(crate) const GRPC: HeaderValue = HeaderValue::from_static("application/grpc");
-/// A flag for compression, and a length.
-pub(crate) const FRAME_HEADER: usize = 5;
+/// Leaves time to say which of several services did not answer.
+const EACH_SERVICE: Duration = DEADLINE.saturating_sub(Duration::from_secs(3));
 
-pub(crate) enum Backend {
+pub(crate) enum Transport {
     Local(Arc<Router>),
-    Remote(Channel),
+    /// Streams have connections of their own, so that however many there are, calls get through.
+    Remote {
+        calls: Channel,
+        streams: Channel,
+    },
 }
 
-pub(crate) struct Backends(pub(crate) HashMap<&'static str, Backend>);
+pub(crate) struct Backend {
+    pub(crate) name: &'static str,
+    pub(crate) transport: Transport,
+    pub(crate) in_flight: Tally,
+}
+
+pub(crate) struct Backends(pub(crate) Vec<Backend>);
 
 impl Backends {
-    /// `body` is framed for gRPC. So is the reply's, which ends with its status.
-    pub(crate) async fn send(&self, route: &Route, caller: &Caller, body: Bytes) -> Result<http::Response<Body>> {
-        if let [service] = route.served_by.as_slice() {
-            return self.send_to(service, route, caller, body).await;
+    fn named(&self, name: &str) -> Result<&Backend> {
+        self.0.iter().find(|it| it.name == name).ok_or_else(|| Error::internal(format!("there is no service {name:?}")))
+    }
+
+    pub(crate) async fn call(&self, route: &Route, caller: &Caller, request: Framed) -> Result<Framed> {
+        match route.served_by.as_slice() {
+            [service] => self.named(service)?.call(route, caller, request).await,
+            _ => Box::pin(self.call_all(route, caller, request)).await,
         }
-        // Concatenated protobuf messages read as one, with their lists joined.
-        let ask = async |service| match self.ask(service, route, caller, body.clone()).await {
-            Err(error) if route.path == system_service::DIAGNOSE.path => Ok(silence(service, &error)),
-            Err(error) => Err(Error { message: format!("{service}: {}", error.message), ..error }),
-            reply => reply,
+    }
+
+    /// Concatenated protobuf messages read as one, with their lists joined.
+    async fn call_all(&self, route: &Route, caller: &Caller, request: Framed) -> Result<Framed> {
+        let ask = async |service: &String| {
+            let reply =
+                tokio::time::timeout(EACH_SERVICE, self.named(service)?.call(route, caller, request.clone())).await;
+            match reply.unwrap_or_else(|_| Err(Error::unavailable(format!("no answer within {EACH_SERVICE:?}")))) {
+                Ok(reply) => Ok(reply.message().to_vec()),
+                Err(error) if route.path == system_service::DIAGNOSE.path => Ok(silence(service, &error)),
+                Err(error) => Err(Error { message: format!("{service}: {}", error.message), ..error }),
+            }
         };
-        let replies = futures::future::join_all(route.served_by.iter().map(String::as_str).map(ask)).await;
-        let merged = replies.into_iter().collect::<Result<Vec<_>>>()?.concat();
-        let ok = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from_static("0"))]);
-        let body = Full::new(frame(&merged)).with_trailers(std::future::ready(Some(Ok(ok))));
-        let mut response = http::Response::new(Body::new(body));
-        response.headers_mut().insert(CONTENT_TYPE, GRPC);
-        Ok(response)
+        let asked: Vec<_> = route.served_by.iter().map(ask).collect();
+        let replies = futures::future::join_all(asked).await.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(Framed::new(&replies.concat()))
     }
 
-    /// One encoded message for another.
-    pub(crate) async fn call(&self, route: &Route, caller: &Caller, message: &[u8]) -> Result<Bytes> {
-        only_message(self.send(route, caller, frame(message)).await?).await
+    pub(crate) async fn stream(&self, route: &Route, caller: &Caller, request: Framed) -> Result<Replies<Vec<Framed>>> {
+        let [service] = route.served_by.as_slice() else { return Err(Error::internal("a stream needs one service")) };
+        frames::replies(self.named(service)?.send(route, caller, request).await?)
     }
+}
 
-    async fn ask(&self, service: &str, route: &Route, caller: &Caller, body: Bytes) -> Result<Bytes> {
-        only_message(self.send_to(service, route, caller, body).await?).await
+impl Backend {
+    async fn call(&self, route: &Route, caller: &Caller, request: Framed) -> Result<Framed> {
+        let _held =
+            self.in_flight.take(CALLS_PER_SERVICE).ok_or_else(|| limits::overloaded(self.name, CALLS_PER_SERVICE))?;
+        frames::only_reply(self.send(route, caller, request).await?).await
     }
 
     /// None of the client's headers go along, so it can claim nothing in them.
-    async fn send_to(
-        &self,
-        service: &str,
-        route: &Route,
-        caller: &Caller,
-        body: Bytes,
-    ) -> Result<http::Response<Body>> {
-        let mut request = http::Request::post(&route.path).body(Body::new(Full::new(body))).map_err(Error::internal)?;
+    async fn send(&self, route: &Route, caller: &Caller, request: Framed) -> Result<http::Response<Body>> {
+        let mut request = http::Request::new(Body::new(Full::new(request.into_bytes())));
+        (*request.method_mut(), *request.uri_mut()) = (http::Method::POST, route.uri.clone());
         let headers = request.headers_mut();
+        headers.reserve(6);
         headers.extend([(CONTENT_TYPE, GRPC), (TE, HeaderValue::from_static("trailers"))]);
         caller.write_headers(headers)?;
+        Cause::current().write_header(headers);
         if let Some(secret) = &caller.token {
             let mut bearer = HeaderValue::from_str(&format!("Bearer {secret}")).map_err(Error::internal)?;
             bearer.set_sensitive(true);
             headers.insert(AUTHORIZATION, bearer);
         }
-        match self.0.get(service).ok_or_else(|| Error::internal(format!("there is no service {service:?}")))? {
-            Backend::Local(router) => Ok(router.clone().handle(request).await),
-            Backend::Remote(channel) => Ok(channel.send(request).await?.map(Body::new)),
-        }
+        let channel = match &self.transport {
+            Transport::Local(router) => return Ok(Box::pin(router.clone().handle(request)).await),
+            Transport::Remote { streams, .. } if route.streams => streams,
+            Transport::Remote { calls, .. } => calls,
+        };
+        let lost = |error: Error| Error::unavailable(format!("{}: {error}", self.name));
+        Ok(channel.send(request).await.map_err(lost)?.map(Body::new))
     }
 }
 
-fn silence(service: &str, error: &Error) -> Bytes {
+fn silence(service: &str, error: &Error) -> Vec<u8> {
     let finding = Finding {
         subject: service.to_owned(),
         problem: format!("it could not be checked: {error}"),
         remedy: "see whether it runs, and read its log".to_owned(),
     };
-    DiagnoseResponse { findings: vec![finding], services: Vec::new() }.encode_to_vec().into()
-}
-
-pub(crate) fn frame(message: &[u8]) -> Bytes {
-    let mut framed = Vec::with_capacity(FRAME_HEADER + message.len());
-    framed.put_u8(0);
-    framed.put_u32(message.len() as u32);
-    framed.put_slice(message);
-    framed.into()
-}
-
-/// The error that these headers or trailers tell of.
-pub(crate) fn failure(headers: &HeaderMap) -> Option<Error> {
-    Status::from_header_map(headers).filter(|status| status.code() != Code::Ok).map(Error::from)
-}
-
-async fn only_message(response: http::Response<Body>) -> Result<Bytes> {
-    let (head, body) = response.into_parts();
-    let body = body.collect().await?;
-    if let Some(error) = failure(body.trailers().unwrap_or(&head.headers)) {
-        return Err(error);
-    }
-    let mut message = body.to_bytes();
-    if message.len() < FRAME_HEADER {
-        return Err(Error::unavailable("the reply broke off"));
-    }
-    message.advance(FRAME_HEADER);
-    Ok(message)
+    DiagnoseResponse { findings: vec![finding], services: Vec::new() }.encode_to_vec()
 }

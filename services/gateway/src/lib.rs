@@ -1,23 +1,34 @@
 //! The public endpoint: identity, permissions, limits and REST.
 
 mod access;
+mod audit;
 mod backends;
+mod call;
+mod discovery;
+mod frames;
+mod grpc;
+mod limits;
 mod projects;
+mod rest;
 mod routes;
+mod streams;
 mod tokens;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use anyhow::Context;
+use bytes::Bytes;
+use fairlead_proto::DESCRIPTORS;
 use fairlead_proto::v1::{DiagnoseRequest, system_service, token_service};
-use fairlead_proto::{DESCRIPTORS, Error, Result};
+use fairlead_rpc::ServeArgs;
+use fairlead_rpc::telemetry::metrics::{Label, gauge};
 use fairlead_rpc::tls::Clients;
-use fairlead_rpc::{MAX_REQUEST_BYTES, ServeArgs};
 use fairlead_store::{Store, StoreArgs};
-use http_body_util::{BodyExt, Limited};
 use tonic::body::Body;
 
-use crate::access::Claim;
-use crate::backends::{Backend, Backends};
+use crate::audit::Audit;
+use crate::backends::{Backend, Backends, Transport};
+use crate::limits::{Limits, Tally, Throttle};
 use crate::projects::Projects;
 use crate::routes::Routes;
 use crate::tokens::Tokens;
@@ -45,6 +56,11 @@ struct Gateway {
     backends: Backends,
     /// The digest of the operator token.
     operator: String,
+    limits: Limits,
+    /// A denial costs a look at the database and a line of the audit log.
+    denials: Throttle,
+    audit: Audit,
+    openapi: OnceLock<Bytes>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -56,25 +72,49 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Ok(store.diagnosis(Vec::new()))
     });
 
-    let mut backends = Backends([("gateway", Backend::Local(Arc::new(router)))].into());
-    for (service, addresses) in [("ipam", &args.ipam), ("lbm", &args.lbm), ("firewall", &args.firewall)] {
-        backends.0.insert(service, Backend::Remote(args.serve.peer(addresses)?.channel().clone()));
+    let backend = |name, transport| Backend { name, transport, in_flight: Tally::default() };
+    let mut backends = vec![backend("gateway", Transport::Local(Arc::new(router)))];
+    for (name, addresses) in [("ipam", &args.ipam), ("lbm", &args.lbm), ("firewall", &args.firewall)] {
+        let channel = || args.serve.peer(addresses).map(|client| client.channel().clone());
+        backends.push(backend(name, Transport::Remote { calls: channel()?, streams: channel()? }));
     }
     // It lives as long as the process, and no call should pay for counting references to it.
-    let gateway = &*Box::leak(Box::new(Gateway { store, routes: Routes::read(&DESCRIPTORS), backends, operator }));
+    let gateway = &*Box::leak(Box::new(Gateway {
+        store,
+        routes: Routes::read(&DESCRIPTORS),
+        backends: Backends(backends),
+        operator,
+        limits: Limits::default(),
+        denials: Throttle::default(),
+        audit: Audit::default(),
+        openapi: OnceLock::new(),
+    }));
     gateway.store.reconcile(gateway);
     gateway.store.reconcile(Tokens);
-    fairlead_rpc::serve(&args.serve, Clients::Anyone, move |request| async move {
-        gateway.forward(request).await.unwrap_or_else(|error| tonic::Status::from(error).into_http())
-    })
-    .await
+    gateway.describe_metrics();
+    std::thread::spawn(|| gateway.audit.keep_writing());
+    fairlead_rpc::serve(&args.serve, Clients::Anyone, |request| gateway.answer(request)).await?;
+    gateway.audit.flush().context("cannot write the audit log")
 }
 
 impl Gateway {
-    async fn forward(&self, request: http::Request<Body>) -> Result<http::Response<Body>> {
-        let route = self.routes.find(request.uri().path())?;
-        let grant = access::decide(&self.store.view(), &self.operator, &Claim::read(request.headers())?, route)?;
-        let body = Limited::new(request.into_body(), MAX_REQUEST_BYTES).collect().await;
-        self.backends.send(route, &grant.caller, body.map_err(|error| Error::invalid("", error))?.to_bytes()).await
+    async fn answer(&'static self, request: http::Request<Body>) -> http::Response<Body> {
+        let content_type = request.headers().get(http::header::CONTENT_TYPE);
+        // Boxed, so that the future of a gRPC call stays small.
+        match content_type.is_some_and(|it| it.as_bytes().starts_with(frames::GRPC.as_bytes())) {
+            true if request.uri().path().starts_with("/grpc.") => Box::pin(discovery::answer(request)).await,
+            true => grpc::answer(self, request).await,
+            false => Box::pin(rest::answer(self, request)).await,
+        }
+    }
+
+    fn describe_metrics(&'static self) {
+        gauge("fairlead_calls_in_flight", "Calls that the gateway has passed to a service", |out| {
+            for backend in &self.backends.0 {
+                out.observe(backend.in_flight.count() as f64, &[Label::new("backend", backend.name)]);
+            }
+        });
+        gauge("fairlead_watches", "Clients' open watches", |out| out.observe(self.limits.watches.count() as f64, &[]));
+        call::LIMIT_REASONS.into_iter().for_each(|reason| call::REFUSALS.add(0, &[Label::new("reason", reason)]));
     }
 }

@@ -1,18 +1,23 @@
 //! The kind `Project`. Its resources live in other services, so deleting one means asking them all.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use fairlead_proto::v1::{ListRequest, Metadata, Project, Token};
-use fairlead_proto::{Conditions, Error, Kind, READY, Result, fields};
+use fairlead_proto::v1::{DeleteRequest, ListRequest, Metadata, Project, Token};
+use fairlead_proto::{
+    AnyResource, Conditions, Error, KINDS, Kind, KindInfo, ListResponse, READY, Result, SERVICE_OWNER, fields,
+};
 use fairlead_rpc::Caller;
 use fairlead_store::{Admission, Key, Next, Reconciler, Rules, Stored, Task, Tx};
 use prost::Message;
 
 use crate::Gateway;
+use crate::frames::Framed;
 
 const MAX_CLOUDS: usize = 32;
 const MAX_CLOUD_NAME: usize = 128;
 const NAMED_HOLDINGS: usize = 10;
+/// For writes that another replica let in just before the deletion to land, and so be seen.
+const GRACE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Projects;
 
@@ -41,32 +46,33 @@ impl Rules for Projects {
     }
 }
 
-/// What the pages of all kinds have in common.
-#[derive(Message)]
-struct AnyPage {
-    #[prost(message, repeated, tag = "1")]
-    items: Vec<AnyResource>,
-}
-
-#[derive(Message)]
-struct AnyResource {
-    #[prost(message, required, tag = "1")]
-    metadata: Metadata,
-}
-
 impl Gateway {
     /// The first few of each kind that the project holds, but for tokens, which go with it.
-    async fn holdings(&self, project: &str) -> Result<Vec<(&str, Metadata)>> {
-        let request = ListRequest { page_size: NAMED_HOLDINGS as u32, ..ListRequest::default() }.encode_to_vec();
+    async fn holdings(&self, project: &str) -> Result<Vec<(&'static str, Metadata)>> {
+        let request = ListRequest { page_size: NAMED_HOLDINGS as u32, ..ListRequest::default() };
+        let (request, caller) = (Framed::new(&request.encode_to_vec()), Caller::service(project));
         let mut holdings = Vec::new();
-        for route in self.routes.all().into_iter().filter(|route| route.method.name() == "List") {
-            let kind = route.kind.as_ref().filter(|kind| !kind.global && kind.message.name() != Token::KIND);
-            let Some(kind) = kind else { continue };
-            let page = self.backends.call(route, &Caller::service(project), &request).await?;
-            let page = AnyPage::decode(page).map_err(Error::internal)?;
-            holdings.extend(page.items.into_iter().map(|item| (kind.message.name(), item.metadata)));
+        for kind in KINDS.iter() {
+            if !kind.options.global && kind.name() != Token::KIND {
+                let page = self.backends.call(self.routes.find(kind.list().path)?, &caller, request.clone()).await?;
+                let page = ListResponse::<AnyResource>::decode(page.message()).map_err(Error::internal)?;
+                holdings.extend(page.items.into_iter().map(|item| (kind.name(), item.metadata)));
+            }
         }
         Ok(holdings)
+    }
+
+    /// A deletion cannot be taken back, so one that would wait for ever is refused. What is on its way out is waited for.
+    pub(crate) async fn check_deletion(&self, request: &[u8]) -> Result<()> {
+        let DeleteRequest { name, .. } = Message::decode(request).map_err(|error| Error::invalid("", error))?;
+        fields::name("name", &name)?;
+        let mut holdings = self.holdings(&name).await?;
+        holdings.retain(|(kind, it)| {
+            let made_by_user =
+                KindInfo::find(kind).is_some_and(|it| it.writable) && !it.owner.starts_with(SERVICE_OWNER);
+            made_by_user && it.delete_time.is_none()
+        });
+        if holdings.is_empty() { Ok(()) } else { Err(not_empty(&name, &holdings)) }
     }
 }
 
@@ -84,6 +90,10 @@ impl Reconciler for &'static Gateway {
 
     async fn clean_up(&self, task: &Task<Project>) -> Result<Next> {
         let name = task.resource.name().to_owned();
+        let asked = task.resource.metadata.delete_time.and_then(|time| SystemTime::try_from(time).ok());
+        if asked.is_some_and(|asked| SystemTime::now() < asked + GRACE) || self.limits.calls_in_flight(&name) > 0 {
+            return Ok(Next::After(GRACE / 8));
+        }
         let holdings = self.holdings(&name).await?;
         if !holdings.is_empty() {
             task.report_ready(Some(not_empty(&name, &holdings))).await?;

@@ -1,63 +1,62 @@
 //! The table of public calls, read from the descriptors. What it lacks is served to nobody.
 
-use std::collections::HashMap;
-
 use fairlead_proto::v1::Role;
-use fairlead_proto::{Code, Error, Result};
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, MethodDescriptor, Value};
+use fairlead_proto::{Code, Error, KINDS, KindInfo, Result};
+use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, Value};
+
+use crate::audit::Subject;
+use crate::rest::Endpoint;
 
 pub(crate) const PUBLIC_PACKAGE: &str = "fairlead.v1";
 
 pub(crate) struct Route {
     /// `/package.Service/Method`
     pub(crate) path: String,
+    pub(crate) uri: http::Uri,
     pub(crate) method: MethodDescriptor,
     /// Unspecified admits nobody.
     pub(crate) role: Role,
     pub(crate) served_by: Vec<String>,
     /// The kind whose service this call belongs to.
-    pub(crate) kind: Option<RoutedKind>,
-}
-
-pub(crate) struct RoutedKind {
-    pub(crate) message: MessageDescriptor,
-    pub(crate) plural: String,
-    pub(crate) global: bool,
+    pub(crate) kind: Option<&'static KindInfo>,
+    pub(crate) streams: bool,
+    /// Anything that is not known to be a read counts as a write.
+    pub(crate) writes: bool,
+    pub(crate) subject: Subject,
+    pub(crate) endpoint: Endpoint,
 }
 
 impl Route {
-    fn of(method: MethodDescriptor) -> Self {
+    pub(crate) fn of(method: MethodDescriptor) -> Self {
         let (pool, service) = (method.parent_pool(), method.parent_service());
         let role = option(pool, &method.options(), "role").and_then(|role| role.as_enum_number());
+        let role = role.and_then(|role| role.try_into().ok()).unwrap_or_default();
         let served_by = option(pool, &service.options(), "served_by");
         let served_by = served_by.as_ref().and_then(Value::as_list).unwrap_or_default();
-        let kind = service.full_name().strip_suffix("Service").and_then(|kind| pool.get_message_by_name(kind));
+        let kind = KINDS.iter().find(|kind| service.name().strip_suffix("Service") == Some(kind.name()));
+        let (path, streams) = (format!("/{}/{}", service.full_name(), method.name()), method.is_server_streaming());
         Self {
-            path: format!("/{}/{}", service.full_name(), method.name()),
-            role: role.and_then(|role| role.try_into().ok()).unwrap_or_default(),
+            uri: path.parse().expect("protobuf names are plain words"),
+            path,
+            role,
             served_by: served_by.iter().filter_map(Value::as_str).map(str::to_owned).collect(),
-            kind: kind.and_then(RoutedKind::of),
+            kind,
+            streams,
+            writes: role != Role::Viewer && !streams && !matches!(method.name(), "Get" | "List" | "Diagnose"),
+            subject: Subject::of(&method.input()),
+            endpoint: Endpoint::of(&method, kind),
             method,
         }
     }
 
+    /// `package.Service/Method`
+    pub(crate) fn name(&self) -> &str {
+        &self.path[1..]
+    }
+
     /// Whether the call concerns the installation, and so no project.
     pub(crate) fn is_global(&self) -> bool {
-        self.kind.as_ref().map_or(self.role == Role::Operator, |kind| kind.global)
-    }
-
-    /// Anything that is not known to be a read counts as a write.
-    pub(crate) fn writes(&self) -> bool {
-        self.role != Role::Viewer && !matches!(self.method.name(), "Get" | "List" | "Watch" | "Diagnose" | "Configure")
-    }
-}
-
-impl RoutedKind {
-    fn of(message: MessageDescriptor) -> Option<Self> {
-        let options = option(message.parent_pool(), &message.options(), "kind")?;
-        let options = options.as_message()?;
-        let plural = options.get_field_by_name("plural")?.as_str()?.to_owned();
-        Some(Self { plural, global: options.get_field_by_name("global")?.as_bool()?, message })
+        self.kind.map_or(self.role == Role::Operator, |kind| kind.options.global)
     }
 }
 
@@ -66,24 +65,23 @@ fn option(pool: &DescriptorPool, options: &DynamicMessage, name: &str) -> Option
     options.has_extension(&extension).then(|| options.get_extension(&extension).into_owned())
 }
 
-pub(crate) struct Routes(HashMap<String, Route>);
+/// In the order of their paths.
+pub(crate) struct Routes(Vec<Route>);
 
 impl Routes {
     pub(crate) fn read(pool: &DescriptorPool) -> Self {
         let public = pool.services().filter(|service| service.package_name() == PUBLIC_PACKAGE);
-        let routes = public.flat_map(|service| service.methods().map(Route::of).collect::<Vec<_>>());
-        Self(routes.map(|route| (route.path.clone(), route)).collect())
+        let mut routes: Vec<_> = public.flat_map(|service| Vec::from_iter(service.methods().map(Route::of))).collect();
+        routes.sort_by(|a, b| a.path.cmp(&b.path));
+        Self(routes)
     }
 
     pub(crate) fn find(&self, path: &str) -> Result<&Route> {
-        let unknown = || Error::new(Code::Unimplemented, "UnknownMethod", format!("there is no method {path}"));
-        self.0.get(path).ok_or_else(unknown)
+        let unknown = |_| Error::new(Code::Unimplemented, "UnknownMethod", format!("there is no method {path}"));
+        Ok(&self.0[self.0.binary_search_by_key(&path, |route| &route.path).map_err(unknown)?])
     }
 
-    /// In the order of their paths.
-    pub(crate) fn all(&self) -> Vec<&Route> {
-        let mut routes: Vec<_> = self.0.values().collect();
-        routes.sort_by_key(|route| &route.path);
-        routes
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Route> {
+        self.0.iter()
     }
 }

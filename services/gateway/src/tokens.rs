@@ -19,7 +19,8 @@ pub(crate) fn role(spec: &TokenSpec) -> Role {
 }
 
 pub(crate) fn role_name(role: Role) -> &'static str {
-    ROLES.iter().find(|(_, known)| *known == role).map_or("none", |(name, _)| name)
+    let other = if role == Role::Agent { "agent" } else { "none" };
+    ROLES.iter().find(|(_, known)| *known == role).map_or(other, |(name, _)| name)
 }
 
 pub(crate) fn expiry(spec: &TokenSpec) -> Option<SystemTime> {
