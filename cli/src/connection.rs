@@ -8,6 +8,8 @@ use fairlead_proto::fields;
 use fairlead_rpc::tls::Dialer;
 use fairlead_rpc::{Channel, Client};
 
+use crate::access::contexts::{self, Contexts};
+
 /// Long enough to ride out a restart of any service.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -16,6 +18,9 @@ pub struct Connection {
     /// The project to work in, if not the token's own
     #[arg(long, short, global = true, env = "FAIRLEAD_PROJECT")]
     pub project: Option<String>,
+    /// The saved context to use, whatever the environment says
+    #[arg(long, global = true)]
+    context: Option<String>,
 }
 
 pub struct Endpoint {
@@ -25,20 +30,47 @@ pub struct Endpoint {
     pub token: String,
 }
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
 impl Connection {
-    pub fn client(&self) -> anyhow::Result<Client> {
-        let variable =
-            |name| std::env::var(name).with_context(|| format!("FAIRLEAD_ADDRESS is set, but {name} is not"));
-        let Endpoint { address, ca, token } = match std::env::var("FAIRLEAD_ADDRESS") {
-            Ok(address) => {
-                Endpoint { address, ca: variable("FAIRLEAD_CA")?.into(), token: variable("FAIRLEAD_TOKEN")? }
-            }
-            Err(_) => crate::dev::endpoint()?,
+    /// The variable that says where to connect, if one does.
+    pub fn overriding_variable() -> Option<&'static str> {
+        ["FAIRLEAD_ADDRESS", "FAIRLEAD_DEV_DIR"].into_iter().find(|name| variable(name).is_some())
+    }
+
+    /// With the project that goes with it, if any.
+    fn endpoint(&self) -> anyhow::Result<(Endpoint, Option<String>)> {
+        // A context that is asked for by name takes nothing from the environment, whose token is for another place.
+        match self.context.as_deref() {
+            Some(contexts::DEV) => return Ok((crate::dev::endpoint()?, None)),
+            Some(name) => return Contexts::load()?.endpoint(name),
+            None => {}
+        }
+        if let Some(address) = variable("FAIRLEAD_ADDRESS") {
+            let needed = |name| variable(name).with_context(|| format!("FAIRLEAD_ADDRESS is set, but {name} is not"));
+            return Ok((
+                Endpoint { address, ca: needed("FAIRLEAD_CA")?.into(), token: needed("FAIRLEAD_TOKEN")? },
+                None,
+            ));
+        }
+        let contexts = if Self::overriding_variable().is_some() { Contexts::default() } else { Contexts::load()? };
+        let (endpoint, project) = match &contexts.current {
+            Some(name) => contexts.endpoint(name)?,
+            None => (crate::dev::endpoint()?, None),
         };
+        Ok((Endpoint { token: variable("FAIRLEAD_TOKEN").unwrap_or(endpoint.token), ..endpoint }, project))
+    }
+
+    pub fn client(&self) -> anyhow::Result<Client> {
+        let (Endpoint { address, ca, token }, project) = self.endpoint()?;
         let ca = std::fs::read(&ca).with_context(|| format!("cannot read {}", ca.display()))?;
         let client = Client::new(Channel::new(&address, Dialer::trusting(ca, None)?)).with_token(&token)?;
-        let Some(project) = &self.project else { return Ok(client.patient(PATIENCE)) };
-        fields::name("--project", project)?;
-        Ok(client.in_project(project).patient(PATIENCE))
+        let Some(project) = self.project.clone().or(project) else { return Ok(client.patient(PATIENCE)) };
+        if project != "*" {
+            fields::name("--project", &project)?;
+        }
+        Ok(client.in_project(&project).patient(PATIENCE))
     }
 }

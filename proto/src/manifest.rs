@@ -165,7 +165,7 @@ fn read_one(path: &str, kind: &Kind, value: &Value) -> Result<Field> {
             _ => return Err(expected(path, "true or false", value)),
         },
         Kind::Uint32 => Field::U32(number(0, u32::MAX.into())? as u32),
-        Kind::Uint64 => Field::U64(number(0, u64::MAX.into())? as u64),
+        Kind::Uint64 | Kind::Fixed64 => Field::U64(number(0, u64::MAX.into())? as u64),
         Kind::Int32 => Field::I32(number(i32::MIN.into(), i32::MAX.into())? as i32),
         Kind::Int64 => Field::I64(number(i64::MIN.into(), i64::MAX.into())? as i64),
         Kind::Enum(choices) => {

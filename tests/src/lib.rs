@@ -3,6 +3,7 @@
 
 pub mod addresses;
 pub mod host_cloud;
+mod access;
 mod machine;
 mod processes;
 pub mod quickstart;
@@ -10,6 +11,7 @@ mod run;
 mod stack;
 mod wait;
 
+pub use access::{Answer, samples};
 pub use machine::HostMachine;
 pub use run::{Ran, binary, repository, run};
 pub use stack::{Ports, Stack, StackBuilder};

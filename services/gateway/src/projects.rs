@@ -12,6 +12,7 @@ use prost::Message;
 
 use crate::Gateway;
 use crate::frames::Framed;
+use crate::limits::DEADLINE;
 
 const MAX_CLOUDS: usize = 32;
 const MAX_CLOUD_NAME: usize = 128;
@@ -91,7 +92,8 @@ impl Reconciler for &'static Gateway {
     async fn clean_up(&self, task: &Task<Project>) -> Result<Next> {
         let name = task.resource.name().to_owned();
         let asked = task.resource.metadata.delete_time.and_then(|time| SystemTime::try_from(time).ok());
-        if asked.is_some_and(|asked| SystemTime::now() < asked + GRACE) || self.limits.calls_in_flight(&name) > 0 {
+        let grace = if self.limits.calls_in_flight(&name) > 0 { DEADLINE } else { GRACE };
+        if asked.is_some_and(|asked| SystemTime::now() < asked + grace) {
             return Ok(Next::After(GRACE / 8));
         }
         let holdings = self.holdings(&name).await?;
