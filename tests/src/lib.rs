@@ -4,6 +4,7 @@
 pub mod addresses;
 pub mod host_cloud;
 mod access;
+pub mod host_cloud;
 mod machine;
 mod processes;
 pub mod quickstart;
