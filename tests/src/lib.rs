@@ -1,9 +1,8 @@
 //! The harness that end-to-end tests and benchmarks share. It runs the binaries that lie beside the
 //! running one, builds nothing, and panics where a test could only give up.
 
-pub mod addresses;
-pub mod host_cloud;
 mod access;
+pub mod addresses;
 pub mod host_cloud;
 mod machine;
 mod processes;

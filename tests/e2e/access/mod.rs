@@ -1,9 +1,11 @@
 //! The gateway, and what every service tells about itself.
 
 mod clients;
+mod inputs;
 mod limits;
 mod operations;
 mod roles;
+mod telemetry;
 mod tokens;
 
 use fairlead_proto::v1::{AddressPool, AddressPoolSpec, Allocation, AllocationSpec, PoolRange, WatchRequest};

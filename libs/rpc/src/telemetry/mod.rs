@@ -10,13 +10,16 @@ use std::net::SocketAddr;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{MetricExporter, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::metrics::SdkMeterProvider;
+use opentelemetry_sdk::metrics::{Instrument, InstrumentKind, SdkMeterProvider, Stream};
 use opentelemetry_sdk::trace::SdkTracerProvider;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer, Registry};
+
+/// Of one metric. Any more are summed into one, labelled `otel_metric_overflow`.
+const MAX_SERIES: usize = 14_000;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum LogFormat {
@@ -61,6 +64,11 @@ impl TelemetryArgs {
         let registry = prometheus::Registry::new();
         let scraped = opentelemetry_prometheus::exporter().with_registry(registry.clone()).scope_info_enabled(false);
         let mut meters = SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(scraped.build()?);
+        meters = meters.with_view(|instrument: &Instrument| {
+            // A view would also replace a histogram's buckets, and none has that many series.
+            let stream = Stream::builder().with_cardinality_limit(MAX_SERIES).build().ok();
+            stream.filter(|_| instrument.kind() != InstrumentKind::Histogram)
+        });
         let mut tracers = None;
         if let Some(endpoint) = self.otlp_endpoint.filter(|endpoint| !endpoint.is_empty()) {
             meters =
