@@ -34,6 +34,11 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+fn token_from_environment() -> anyhow::Result<Option<String>> {
+    let read = |file| std::fs::read_to_string(&file).with_context(|| format!("cannot read {file}"));
+    variable("FAIRLEAD_TOKEN").map(Ok).or_else(|| variable("FAIRLEAD_TOKEN_FILE").map(read)).transpose()
+}
+
 impl Connection {
     /// The variable that says where to connect, if one does.
     pub fn overriding_variable() -> Option<&'static str> {
@@ -49,24 +54,24 @@ impl Connection {
             None => {}
         }
         if let Some(address) = variable("FAIRLEAD_ADDRESS") {
-            let needed = |name| variable(name).with_context(|| format!("FAIRLEAD_ADDRESS is set, but {name} is not"));
-            return Ok((
-                Endpoint { address, ca: needed("FAIRLEAD_CA")?.into(), token: needed("FAIRLEAD_TOKEN")? },
-                None,
-            ));
+            let ca = variable("FAIRLEAD_CA").context("FAIRLEAD_ADDRESS is set, but FAIRLEAD_CA is not")?.into();
+            let token = token_from_environment()?.context("FAIRLEAD_ADDRESS is set, but FAIRLEAD_TOKEN is not")?;
+            return Ok((Endpoint { address, ca, token }, None));
         }
         let contexts = if Self::overriding_variable().is_some() { Contexts::default() } else { Contexts::load()? };
         let (endpoint, project) = match &contexts.current {
             Some(name) => contexts.endpoint(name)?,
             None => (crate::dev::endpoint()?, None),
         };
-        Ok((Endpoint { token: variable("FAIRLEAD_TOKEN").unwrap_or(endpoint.token), ..endpoint }, project))
+        Ok((Endpoint { token: token_from_environment()?.unwrap_or(endpoint.token), ..endpoint }, project))
     }
 
     pub fn client(&self) -> anyhow::Result<Client> {
         let (Endpoint { address, ca, token }, project) = self.endpoint()?;
         let ca = std::fs::read(&ca).with_context(|| format!("cannot read {}", ca.display()))?;
-        let client = Client::new(Channel::new(&address, Dialer::trusting(ca, None)?)).with_token(&token)?;
+        let server_name = variable("FAIRLEAD_SERVER_NAME").filter(|_| self.context.is_none());
+        let client =
+            Client::new(Channel::new(&address, Dialer::trusting(ca, server_name.as_deref())?)).with_token(&token)?;
         let Some(project) = self.project.clone().or(project) else { return Ok(client.patient(PATIENCE)) };
         if project != "*" {
             fields::name("--project", &project)?;

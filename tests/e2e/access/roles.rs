@@ -82,7 +82,6 @@ async fn every_rpc_admits_its_role_and_nobody_else_over_grpc_and_rest() {
             assert_eq!(attempt(&client, &method).await.unwrap().code, Code::Unimplemented, "{who}");
         }
     }
-    // The walk's PUTs have made the resources `x` whose empty spec is valid.
     stack.assert_clean().await;
 }
 

@@ -75,7 +75,9 @@ async fn a_project_goes_only_when_it_is_known_to_be_empty_and_takes_its_tokens_a
 
     // As a write would that another replica had let in a moment earlier.
     let direct = stack.direct("ipam").in_project("team");
-    direct.apply(pool("late").owned_by("fairlead:test")).await.unwrap();
+    let mut late = pool("late").owned_by("fairlead:test");
+    late.spec.space = "fairlead:test".to_owned();
+    direct.apply(late).await.unwrap();
     stack.client.patient(fairlead_tests::PATIENCE).delete::<Project>("team", "").await.unwrap();
     assert_eq!(editor.apply(pool("more")).await.unwrap_err().reason, "BeingDeleted");
     let names_it = |it: &Project| it.condition("Ready").is_some_and(|it| it.message.contains("AddressPool/late"));
