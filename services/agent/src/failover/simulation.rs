@@ -1,0 +1,1 @@
+//! Elections among simulated machines.

@@ -1,0 +1,212 @@
+//! Walks the active machine's connection table once a second, to copy it to the peers, to end the flows
+//! that the configuration no longer allows, and to count.
+//!
+//! Following the kernel's events instead would more than double the cost of a short connection.
+
+mod census;
+mod copy;
+mod relay;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use arc_swap::ArcSwapOption;
+pub use census::Census;
+use census::Tally;
+use copy::Links;
+use tokio::sync::{oneshot, watch};
+
+use crate::config::Protocol;
+use crate::decision::Decision;
+use crate::failover::{Failover, Standing};
+use crate::kernel::conntrack::{Conntrack, Flow, Key, Translation};
+use crate::kernel::settings;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// A new leader leaves its predecessor's table alone for this long, while stray packets still pass there.
+const TRUCE: Duration = Duration::from_millis(300);
+
+enum Request {
+    Walk,
+    /// Answered with whether this peer now has every flow.
+    Flush(String, oneshot::Sender<bool>),
+}
+
+pub struct Flows {
+    requests: mpsc::Sender<Request>,
+    decision: Arc<ArcSwapOption<Decision>>,
+    census: watch::Sender<Census>,
+}
+
+impl Flows {
+    pub fn start(failover: &Arc<Failover>) -> Result<Self> {
+        let (requests, inbox) = mpsc::channel();
+        let flows = Self { requests, decision: Arc::default(), census: watch::Sender::default() };
+        let walker = Walker {
+            failover: failover.clone(),
+            decision: flows.decision.clone(),
+            census: flows.census.clone(),
+            table: Conntrack::open()?,
+            links: Links::default(),
+            copied: HashMap::new(),
+            born: Instant::now(),
+            walks: 0,
+        };
+        crate::spawn_vital("flows", move || walker.run(&inbox))?;
+        copy::receive(failover.clone())?;
+        relay::start(failover.clone())?;
+        Ok(flows)
+    }
+
+    /// Call it before the rules follow, so that no flow which they admit is judged by an older decision.
+    pub fn judge_by(&self, decision: Arc<Decision>) {
+        self.decision.store(Some(decision));
+    }
+
+    pub fn walk_now(&self) {
+        _ = self.requests.send(Request::Walk);
+    }
+
+    /// Returns whether `peer` has confirmed that it has every flow.
+    pub async fn flush(&self, peer: &str) -> bool {
+        let (reply, confirmed) = oneshot::channel();
+        _ = self.requests.send(Request::Flush(peer.to_owned(), reply));
+        confirmed.await.unwrap_or(false)
+    }
+
+    pub fn census(&self) -> watch::Receiver<Census> {
+        self.census.subscribe()
+    }
+}
+
+struct Walker {
+    failover: Arc<Failover>,
+    decision: Arc<ArcSwapOption<Decision>>,
+    census: watch::Sender<Census>,
+    table: Conntrack,
+    links: Links,
+    /// What the peers have.
+    copied: HashMap<Key, Copied>,
+    born: Instant,
+    walks: u8,
+}
+
+struct Copied {
+    /// Changes with the flow's state and translation.
+    version: u32,
+    /// When the copy runs out, in seconds since `born`.
+    expiry: u32,
+    /// The last walk that met the flow.
+    walk: u8,
+}
+
+impl Walker {
+    fn run(mut self, inbox: &mpsc::Receiver<Request>) -> Result<()> {
+        let (mut next, mut was_active) = (Instant::now(), false);
+        loop {
+            let first = match inbox.recv_timeout(next.saturating_duration_since(Instant::now())) {
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                first => first.ok(),
+            };
+            let flush = first.into_iter().chain(inbox.try_iter()).fold(None, |flush, request| match request {
+                Request::Flush(peer, reply) => Some((peer, reply)),
+                Request::Walk => flush,
+            });
+            let (started, standing) = (Instant::now(), self.failover.standing());
+            next = started + PERIOD;
+            if standing.active && !was_active {
+                self.failover.update(|situation| situation.copied_from = None);
+                std::thread::sleep(TRUCE);
+            }
+            if standing.active && self.links.connect(&standing.peers) {
+                self.copied.values_mut().for_each(|copied| copied.expiry = 0);
+            }
+            // A machine that has just resigned sends what it learnt since the last walk.
+            if standing.active || was_active {
+                self.walk(flush.is_some() || !standing.active)?;
+                let confirmed = self.links.finish(flush.as_ref().map(|(peer, _)| peer.as_str()));
+                flush.map(|(_, reply)| reply.send(confirmed));
+            }
+            if !standing.active {
+                (self.links, self.copied) = Default::default();
+                crate::publish(&self.census, Census::default());
+                self.drain(&standing)?;
+            }
+            was_active = standing.active;
+        }
+    }
+
+    /// Connections that are still opening are worth copying only when the peer is about to need them.
+    fn walk(&mut self, opening_too: bool) -> Result<()> {
+        let Some(decision) = self.decision.load_full() else { return Ok(()) };
+        let Self { links, copied, .. } = self;
+        self.walks = self.walks.wrapping_add(1);
+        let (walk, now) = (self.walks, self.born.elapsed().as_secs() as u32);
+        let (mut tally, mut suspects) = (Tally::new(&decision), Vec::new());
+        self.table.each(|flow, message| {
+            if flow.is_closed() {
+                return;
+            }
+            tally.add(&flow);
+            if !allows(&decision, &flow) {
+                suspects.push(flow);
+            }
+            let wanted = !links.is_empty() && (opening_too || !flow.is_opening());
+            let Some(translation) = flow.translation.filter(|_| wanted) else { return };
+            let version = version(&flow, translation);
+            let copy = copied.entry(flow.key).or_insert(Copied { version, expiry: 0, walk });
+            if copy.version != version || copy.expiry <= now + flow.seconds_left {
+                links.put(message);
+                (copy.version, copy.expiry) = (version, now + copy::lifetime(&flow));
+            }
+            copy.walk = walk;
+        })?;
+        copied.retain(|key, copy| {
+            if copy.walk != walk {
+                links.remove(*key);
+            }
+            copy.walk == walk
+        });
+        copied.shrink_to(2 * copied.len());
+
+        let latest = self.decision.load_full().unwrap_or_else(|| decision.clone());
+        suspects.iter().filter(|flow| !allows(&latest, flow)).try_for_each(|flow| self.table.delete(flow.key))?;
+        self.table.flush()?;
+        let (entries, capacity) = settings::table_use()?;
+        crate::publish(&self.census, tally.finish(entries, capacity));
+        Ok(())
+    }
+
+    /// Notices the end of the last connection that only this machine can carry.
+    fn drain(&mut self, standing: &Standing) -> Result<()> {
+        if self.failover.situation().carrying {
+            let mut carrying = false;
+            self.table.each(|flow, _| {
+                let stranded = flow.translation.is_none() || standing.stranded.contains(&flow.network);
+                carrying |= stranded && flow.key.frontend.protocol == Protocol::Tcp && !flow.is_closed();
+            })?;
+            self.failover.update(|situation| situation.carrying = carrying || self.failover.standing().active);
+        }
+        Ok(())
+    }
+}
+
+fn version(flow: &Flow, translation: Translation) -> u32 {
+    use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((flow.state, translation)) as u32
+}
+
+/// A TCP connection outlives its endpoint's and its listener's removal. Nothing outlives a narrower source range.
+/// A flow that is deleted starts anew with its next packet, on an endpoint that is in use.
+fn allows(decision: &Decision, flow: &Flow) -> bool {
+    let Key { client, frontend } = flow.key;
+    let drains = frontend.protocol == Protocol::Tcp && !flow.is_unanswered();
+    let Some(choice) = decision.choices.get(&frontend) else {
+        return drains && decision.config.group.interfaces[0].frontends.contains(&frontend.address);
+    };
+    let in_use = flow.translation.is_none_or(|translation| choice.has(translation.endpoint));
+    decision.config.balancers[choice.balancer].admits(client.ip()) && (drains || in_use)
+}

@@ -1,0 +1,180 @@
+//! Keeps the kernel's rule set as planned.
+//!
+//! An agent that does not know what the kernel holds, because it has just started or a step failed,
+//! builds a second table and swaps the two in one transaction. Flows live in conntrack, and notice nothing.
+
+mod plan;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+pub use plan::Circumstances;
+use plan::Plan;
+use tokio::io::AsyncWriteExt;
+
+use crate::config::{Frontend, Protocol, from_octets};
+use crate::decision::Decision;
+use crate::kernel::netlink::{self, Batch, Netlink};
+use crate::kernel::settings;
+
+const TABLES: [&str; 2] = ["fairlead_a", "fairlead_b"];
+/// In a user namespace a transaction must fit a socket's default buffer, and text grows threefold on the way there.
+const MAX_SCRIPT_BYTES: usize = 60_000;
+/// The netfilter log group that gets the packets to relay.
+pub const RELAY_GROUP: u16 = 1;
+
+pub type Counters = HashMap<Frontend, Counts>;
+
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub connections: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+}
+
+pub struct Rules {
+    /// None if unknown.
+    installed: RefCell<Option<Plan>>,
+    table: Cell<&'static str>,
+    netlink: RefCell<Netlink>,
+}
+
+impl Rules {
+    pub fn open() -> Result<Self> {
+        let rules = Self { installed: None.into(), table: TABLES[1].into(), netlink: Netlink::open()?.into() };
+        if rules.has_hooks(TABLES[0]) {
+            rules.table.set(TABLES[0]);
+        }
+        Ok(rules)
+    }
+
+    /// `front` is the index of the default network's link. One call at a time.
+    pub async fn apply(&self, decision: &Decision, circumstances: &Circumstances<'_>, front: u32) -> Result<()> {
+        let installed = self.installed.take();
+        let (fresh, before) = (installed.is_none(), installed.unwrap_or_default());
+        let plan = Plan::new(decision, circumstances, &before);
+        if plan.idle != before.idle {
+            settings::track_connections(plan.idle.tcp, plan.idle.udp)?;
+        }
+        let old = self.table.get();
+        if fresh {
+            let new = TABLES[usize::from(old == TABLES[0])];
+            let mut steps = vec![discard(new) + &expand(include_str!("table.nft"), new, front)];
+            steps.extend(plan.steps_from(&before, new, &self.counters().unwrap_or_default()));
+            steps.push(expand(include_str!("hooks.nft"), new, front) + &discard(old));
+            run(steps).await?;
+            self.table.set(new);
+        } else {
+            run(plan.steps_from(&before, old, &Counters::new())).await?;
+        }
+        self.installed.replace(Some(plan));
+        Ok(())
+    }
+
+    /// Makes the next `apply` start afresh if someone has removed the rules. Returns whether it will.
+    pub fn audit(&self) -> bool {
+        let lost = !self.has_hooks(self.table.get());
+        if lost {
+            self.installed.take();
+        }
+        lost
+    }
+
+    /// Drops new TCP connections, whose clients will try again. It wears off, in case the agent dies meanwhile.
+    pub async fn hold(&self) -> Result<()> {
+        nft(&format!("add element inet {} holding {{ 6 timeout 5s }}", self.table.get())).await
+    }
+
+    pub async fn release(&self) -> Result<()> {
+        nft(&format!("flush set inet {} holding", self.table.get())).await
+    }
+
+    /// Read over netlink, since `nft` takes fifty times as long to list a set.
+    pub fn counters(&self) -> std::io::Result<Counters> {
+        const GET_ELEMENTS: u16 = 10 << 8 | 13;
+        let mut counters = Counters::new();
+        for (set, address_bytes) in [("connections_ip", 4), ("connections_ip6", 16), ("bytes_ip", 4), ("bytes_ip6", 16)]
+        {
+            let request = Batch::one(GET_ELEMENTS, netlink::DUMP, libc::NFPROTO_INET as u8, |out| {
+                out.text(1, self.table.get()).text(2, set);
+            });
+            self.netlink.borrow_mut().dump(&request, |message| {
+                for (_, element) in netlink::attributes(netlink::find(message, &[3])) {
+                    count(&mut counters, element, address_bytes);
+                }
+            })?;
+        }
+        Ok(counters)
+    }
+
+    fn has_hooks(&self, table: &str) -> bool {
+        const GET_RULES: u16 = 10 << 8 | 7;
+        let request = Batch::one(GET_RULES, netlink::DUMP, libc::NFPROTO_INET as u8, |out| {
+            out.text(1, table).text(2, "admit");
+        });
+        let mut found = false;
+        self.netlink.borrow_mut().dump(&request, |_| found = true).is_ok() && found
+    }
+}
+
+/// Each part of an element's key is padded to four bytes.
+fn count(counters: &mut Counters, element: &[u8], address_bytes: usize) -> Option<()> {
+    let (address, rest) = netlink::find(element, &[1, 1]).split_at_checked(address_bytes)?;
+    let [protocol, _, _, _, high, low, _, _, direction @ ..] = rest else { return None };
+    let (protocol, port) = (Protocol::from_number(*protocol)?, u16::from_be_bytes([*high, *low]));
+    let counts = counters.entry(Frontend { address: from_octets(address)?, protocol, port }).or_default();
+    let [_, bytes, packets] = netlink::index(netlink::find(element, &[7, 2])).map(netlink::number);
+    match direction.first() {
+        None => counts.connections = packets,
+        Some(0) => counts.bytes_in = bytes,
+        Some(_) => counts.bytes_out = bytes,
+    }
+    Some(())
+}
+
+fn discard(table: &str) -> String {
+    format!("add table inet {table}\ndelete table inet {table}\n")
+}
+
+fn expand(template: &str, table: &str, front: u32) -> String {
+    let template = template.replace("$table", table).replace("$front", &front.to_string());
+    let mut script = String::new();
+    for line in template.replace("$relay", &RELAY_GROUP.to_string()).lines() {
+        let mut variants: Vec<String> = Vec::new();
+        for l4 in ["tcp", "udp"] {
+            for (ip, address) in [("ip", "ipv4_addr"), ("ip6", "ipv6_addr")] {
+                let variant = line.replace("$l4", l4).replace("$ip", ip).replace("$addr", address) + "\n";
+                if !variants.contains(&variant) {
+                    variants.push(variant);
+                }
+            }
+        }
+        script.extend(variants);
+    }
+    script
+}
+
+async fn run(steps: Vec<String>) -> Result<()> {
+    let mut script = String::new();
+    for step in steps {
+        if !script.is_empty() && script.len() + step.len() > MAX_SCRIPT_BYTES {
+            nft(&std::mem::take(&mut script)).await?;
+        }
+        script += &step;
+    }
+    if script.is_empty() { Ok(()) } else { nft(&script).await }
+}
+
+/// One transaction.
+async fn nft(script: &str) -> Result<()> {
+    let mut command = tokio::process::Command::new("nft");
+    command.args(["-f", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
+    let mut nft = command.spawn().context("cannot run nft, which is in the package nftables")?;
+    nft.stdin.take().expect("it is piped").write_all(script.as_bytes()).await?;
+    let output = nft.wait_with_output().await?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "nft failed: {}", complaint.lines().take(2).collect::<Vec<_>>().join(": "));
+    Ok(())
+}
