@@ -86,6 +86,11 @@ impl ProjectCloud {
         Ok(found.filter(|it| self.may_see(it)))
     }
 
+    /// As `get`, but always asks the cloud.
+    pub async fn fetch(&self, kind: ObjectType, id: &str) -> Result<Option<Arc<Object>>> {
+        Ok(self.shelf(kind).peek(&self.project, id).await?.filter(|it| self.may_see(it)))
+    }
+
     /// By id, by unique name, or a floating IP by its address. `Missing` or `Ambiguous` otherwise.
     pub async fn find(&self, kind: ObjectType, name: &str) -> Result<Arc<Object>> {
         let matches = |it: &Object| {
@@ -131,13 +136,18 @@ impl ProjectCloud {
             return Err(Error::forbidden(format!("floating IP {} is in use by another project", old.address)));
         }
         let write = self.api.update(&self.project, current, new);
-        self.shelf(current.kind()).change(&current.id, write).await.map_err(|error| match error.code {
-            Code::Aborted | Code::NotFound => {
+        let shelf = self.shelf(current.kind());
+        match shelf.change(&current.id, write).await {
+            // What is missing may be the object, or only something that the update names.
+            Err(error)
+                if error.code == Code::Aborted
+                    || error.code == Code::NotFound && shelf.peek(&self.project, &current.id).await?.is_none() =>
+            {
                 let message = format!("{} {} changed meanwhile", noun(current.kind()), current.id);
-                Error::new(Code::Unavailable, STALE, message)
+                Err(Error::new(Code::Unavailable, STALE, message))
             }
-            _ => error,
-        })
+            written => written,
+        }
     }
 
     /// All or nothing. Returns the group. After an error, the next read is fresh.

@@ -11,6 +11,8 @@ use fairlead_rpc::ServeArgs;
 use fairlead_store::{Key, Store, Task};
 use tokio::time::Instant;
 
+use crate::entries::Entries;
+use crate::measured::Measured;
 use crate::shelf::Shelf;
 use crate::{Claims, Cloud, HOST, HostCloud, ProjectCloud, sweep};
 
@@ -44,6 +46,7 @@ pub(crate) struct Registry {
     /// The types that this service makes. No two services make the same.
     pub(crate) owned: &'static [ObjectType],
     host: Option<Arc<dyn Cloud>>,
+    openstack: Entries,
     refresh: Duration,
     shelves: Mutex<HashMap<(String, ObjectType), Arc<Shelf>>>,
     leases: Mutex<(Box<dyn FnMut() -> bool + Send>, Instant)>,
@@ -63,7 +66,8 @@ impl Clouds {
             store: store.clone(),
             installation: serve.secrets.installation()?,
             owned,
-            host: host.map(|client| Arc::new(HostCloud(client)) as _),
+            host: host.map(|client| Arc::new(Measured { name: HOST.to_owned(), cloud: HostCloud(client) }) as _),
+            openstack: args.clouds.clone().map(Entries::follow).transpose()?.unwrap_or_default(),
             refresh: args.cloud_refresh,
             shelves: Mutex::default(),
             leases: Mutex::new((Box::new(store.leases_moved()), Instant::now())),
@@ -86,18 +90,22 @@ impl Clouds {
     }
 
     pub(crate) fn names(&self) -> Vec<String> {
-        self.0.host.iter().map(|_| HOST.to_owned()).collect()
+        self.0.host.iter().map(|_| HOST.to_owned()).chain(self.0.openstack.names()).collect()
     }
 
     pub(crate) fn cloud(&self, name: &str) -> Result<Arc<dyn Cloud>> {
-        let (found, flag) = if name == HOST { (self.0.host.clone(), "--host") } else { (None, "--clouds") };
+        let (found, flag) = if name == HOST {
+            (self.0.host.clone().map(Ok), "--host")
+        } else {
+            (self.0.openstack.get(name), "--clouds")
+        };
         let service = self.0.store.service();
         found.ok_or_else(|| {
             Error::blocked(
                 "UnknownCloud",
                 format!("{service} knows no cloud {name:?}: an operator must add it to {flag}"),
             )
-        })
+        })?
     }
 
     /// The shelf is kept fresh from its first use on.

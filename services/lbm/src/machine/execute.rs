@@ -30,8 +30,7 @@ impl Reconciler for MachineReconciler {
         }
         let pass = Pass { context, task, machine, cloud: &cloud };
         let server = cloud.held(task, SERVER_SLOT).await?;
-        let attached = matches!(server, Held::Is(_));
-        let ports: Vec<_> = (0..machine.spec.ports.len()).map(|index| pass.interface(index, attached)).collect();
+        let ports: Vec<_> = (0..machine.spec.ports.len()).map(|index| pass.interface(index, &server)).collect();
         let (ports, obstacle) = pass.gather(join_all(ports).await);
 
         if let Some(obstacle) = obstacle {
@@ -88,12 +87,11 @@ impl Pass<'_> {
     }
 
     /// A port of the spec with its trunk and subports.
-    async fn interface(&self, index: usize, attached: bool) -> Outcome {
+    async fn interface(&self, index: usize, server: &Held) -> Outcome {
         let (spec, name) = (&self.machine.spec.ports[index], plan::port_name(self.machine, index));
         let slot = plan::port_slot(index);
-        if attached && let Held::Gone(id) = self.cloud.held(self.task, &slot).await? {
-            let message = format!("port {id} was deleted in the cloud: delete the machine and apply it again");
-            return Err(Error::blocked(PORT_GONE, message));
+        if let Held::Is(server) = server {
+            self.check_attached(&slot, server).await?;
         }
         let subports: Vec<_> = spec.subports.iter().map(|it| self.subport(index, &name, it)).collect();
         let (parent, subports) = tokio::join!(self.port(&slot, &name, spec), join_all(subports));
@@ -112,6 +110,30 @@ impl Pass<'_> {
         let wanted = Object { tags: spec.tags.clone(), ..object(name, Body::Trunk(trunk)) };
         status.trunk_id = self.cloud.ensure(self.task, &plan::trunk_slot(index), &wanted).await?.id.clone();
         Ok((status, obstacle))
+    }
+
+    /// A new port would not give a guest its interface back, so a lost one is only reported.
+    async fn check_attached(&self, slot: &str, server: &Object) -> Result<()> {
+        let status = &self.machine.status;
+        // Until it has run, the cloud may not have got to attaching its ports.
+        let has_run = status.id == server.id && status.boot_time.is_some();
+        let (id, fate) = match self.cloud.held(self.task, slot).await? {
+            Held::Gone(id) => (id, "deleted"),
+            Held::Is(port) if has_run && port.port().device_id != server.id => {
+                let fresh = self.cloud.fetch(ObjectType::Port, &port.id).await?;
+                let running = async || {
+                    let server = self.cloud.fetch(ObjectType::Server, &server.id).await?;
+                    Ok::<_, Error>(server.is_some_and(|it| it.server().state() == ServerState::Running))
+                };
+                if fresh.is_none_or(|it| it.port().device_id == server.id) || !running().await? {
+                    return Ok(());
+                }
+                (port.id.clone(), "detached")
+            }
+            _ => return Ok(()),
+        };
+        let message = format!("port {id} was {fate} in the cloud: delete the machine and apply it again");
+        Err(Error::blocked(PORT_GONE, message))
     }
 
     async fn subport(&self, index: usize, parent_name: &str, subport: &SubportSpec) -> Outcome {
