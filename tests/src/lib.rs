@@ -5,6 +5,7 @@ mod access;
 pub mod addresses;
 pub mod host_cloud;
 mod machine;
+pub mod openstack;
 mod processes;
 pub mod quickstart;
 mod run;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use fairlead_proto::Result;
 use fairlead_proto::internal::{Object, ObjectType, SecurityRule};
+use fairlead_proto::v1::Finding;
 
 /// Calls are slow, and a write that ends in a transient error may have taken effect, or may still.
 /// After any other error it has not, except that `update` may have set some fields.
@@ -34,6 +35,11 @@ pub trait Cloud: Send + Sync + 'static {
 
     /// A rule that is gone already is no error. Returns the group.
     async fn remove_rules(&self, project: &str, group_id: &str, rule_ids: &[String]) -> Result<Object>;
+
+    /// What the cloud knows to be wrong with itself.
+    async fn findings(&self) -> Result<Vec<Finding>> {
+        Ok(Vec::new())
+    }
 
     /// How long to wait for a create of unknown outcome to show, before making another that could get in its way.
     fn patience(&self, _kind: ObjectType) -> Duration {

@@ -44,16 +44,19 @@ impl Clouds {
 
     async fn check(&self, cloud: &str, kind: ObjectType) -> Result<Vec<Finding>> {
         let api = self.cloud(cloud)?;
+        // The service that makes networks speaks for the cloud as a whole.
+        let mut findings = if kind == ObjectType::Network { api.findings().await? } else { Vec::new() };
         let mut objects = api.list(kind, 0).await?.map(|it| it.objects).unwrap_or_default();
         let view = self.0.store.latest_view().await?;
         objects.retain(|object| self.finding(cloud, &view, object, kind).is_some());
         if objects.is_empty() {
-            return Ok(Vec::new());
+            return Ok(findings);
         }
         // An object that was deleted between the listing and the view only looks like a stray.
         let mut again = api.list(kind, 0).await?.map(|it| it.objects).unwrap_or_default();
         again.retain(|object| objects.iter().any(|it| it.id == object.id));
-        Ok(again.iter().filter_map(|object| self.finding(cloud, &view, object, kind)).collect())
+        findings.extend(again.iter().filter_map(|object| self.finding(cloud, &view, object, kind)));
+        Ok(findings)
     }
 
     fn finding(&self, cloud: &str, view: &View, object: &Object, kind: ObjectType) -> Option<Finding> {

@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use fairlead_proto::internal::{
     AddRulesRequest, ListObjectsRequest, Object, ObjectRef, ObjectType, RemoveRulesRequest, SecurityRule, host_service,
 };
+use fairlead_proto::v1::{DiagnoseRequest, Finding, system_service};
 use fairlead_proto::{Code, Result};
 use fairlead_rpc::Client;
 
@@ -63,5 +64,9 @@ impl Cloud for HostCloud {
     async fn remove_rules(&self, project: &str, group_id: &str, rule_ids: &[String]) -> Result<Object> {
         let request = RemoveRulesRequest { group_id: group_id.to_owned(), rule_ids: rule_ids.to_vec() };
         self.0.in_project(project).call(host_service::REMOVE_RULES, &request).await
+    }
+
+    async fn findings(&self) -> Result<Vec<Finding>> {
+        Ok(self.0.call(system_service::DIAGNOSE, &DiagnoseRequest {}).await?.findings)
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use fairlead_proto::Result;
 use fairlead_proto::internal::{Object, ObjectType, SecurityRule};
+use fairlead_proto::v1::Finding;
 use fairlead_rpc::telemetry::metrics::{Label, Timer};
 use tracing::{Instrument, Span};
 
@@ -63,6 +64,10 @@ impl<C: Cloud> Cloud for Measured<C> {
 
     async fn remove_rules(&self, project: &str, group_id: &str, ids: &[String]) -> Result<Object> {
         self.time("remove rules from", ObjectType::SecurityGroup, self.cloud.remove_rules(project, group_id, ids)).await
+    }
+
+    async fn findings(&self) -> Result<Vec<Finding>> {
+        self.cloud.findings().await
     }
 
     fn patience(&self, kind: ObjectType) -> Duration {

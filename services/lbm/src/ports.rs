@@ -52,7 +52,7 @@ pub(crate) async fn ensure<K: Kind>(
         };
         draws += 1;
         match made.await {
-            Err(error) if error.code != Code::AlreadyExists => return Err(error),
+            Err(error) if error.code != Code::AlreadyExists || error.reason == "MacInUse" => return Err(error),
             // While an earlier create may yet land, the address may be taken by that very port.
             Err(_) if drawn && draws < DRAWS && !cloud.is_pending(task, request.slot) => holder.release().await?,
             Err(error) => return Err(name_the_holder(cloud, &network, request.spec).await.unwrap_or(error)),
