@@ -132,6 +132,10 @@ impl Stack<'_> {
         command.env("FAIRLEAD_DATABASE", &self.settings.database);
         command.env("FAIRLEAD_STATE", self.folder.path().join(HOST));
         command.envs(member.admin.map(|admin| ("FAIRLEAD_ADMIN_LISTEN", admin.to_string())));
+        // No real guest can reach loopback, but the OpenStack lab boots none, and its balancers need some address.
+        if std::env::var_os("FAIRLEAD_AGENT_GATEWAY").is_none() {
+            command.env("FAIRLEAD_AGENT_GATEWAY", self.settings.addresses("gateway"));
+        }
         command.env_remove("FAIRLEAD_CLOUDS").envs(self.settings.clouds.iter().map(|file| ("FAIRLEAD_CLOUDS", file)));
         Ok(command)
     }

@@ -27,7 +27,7 @@ pub trait Cloud: Send + Sync + 'static {
     /// Sets the mutable fields in which `new` differs from `old`. `Aborted` if the object is no longer `old`.
     async fn update(&self, project: &str, old: &Object, new: &Object) -> Result<Object>;
 
-    /// What is gone already is no error, and what is in use is. A server may outlast the call.
+    /// What is gone already is no error, and what is in use is, but for an attached port. A server may outlast the call.
     async fn delete(&self, project: &str, kind: ObjectType, id: &str) -> Result<()>;
 
     /// All or nothing. Returns the group.

@@ -3,14 +3,14 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use fairlead_proto::Result;
 use fairlead_proto::internal::{Claim, Object, ObjectType};
+use fairlead_proto::{Error, Result};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::inventory::{Inventory, Known};
 use crate::object::is_busy;
-use crate::{Cloud, Clouds, claim, object_topic};
+use crate::{Cloud, Clouds, ObjectExt, claim, object_topic};
 
 pub(crate) struct Shelf {
     pub(crate) clouds: Clouds,
@@ -18,7 +18,7 @@ pub(crate) struct Shelf {
     pub(crate) kind: ObjectType,
     inventory: Mutex<Inventory>,
     /// Held while listing. Has the latest failure and its time, for those who waited meanwhile.
-    listing: tokio::sync::Mutex<Option<(Instant, fairlead_proto::Error)>>,
+    listing: tokio::sync::Mutex<Option<(Instant, Error)>>,
     /// Something began that deserves a closer watch.
     pub(crate) stirred: Notify,
 }
@@ -125,6 +125,15 @@ impl Shelf {
 
     /// Returns whether it is gone already.
     pub(crate) async fn delete(&self, project: &str, id: &str) -> Result<bool> {
+        // A cloud would delete an attached port, and the server would lose the interface.
+        if self.kind == ObjectType::Port
+            && let Some(port) = self.peek(project, id).await?
+            && let server = &port.port().device_id
+            && !server.is_empty()
+            && self.api()?.get(project, ObjectType::Server, server).await?.is_some()
+        {
+            return Err(Error::blocked("InUse", format!("port {id} is still attached to server {server}")));
+        }
         let doubt = Doubt(self, id);
         self.api()?.delete(project, self.kind, id).await?;
         drop(doubt);

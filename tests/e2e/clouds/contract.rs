@@ -180,7 +180,6 @@ impl Contract<'_> {
         assert_eq!(running.await.server().user_data, "");
         assert_eq!(self.get(port).await.unwrap().port().device_id, made.id);
         assert!(!self.try_create("rival", server(self.image)).await.unwrap_err().is_transient());
-        assert_eq!(self.delete(port).await.unwrap_err().reason, "InUse");
 
         self.delete(&made).await.unwrap();
         eventually("the server is gone", async || {

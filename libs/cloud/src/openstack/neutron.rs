@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::session::Service::Network as Neutron;
 use super::session::{Call, Session, part};
-use super::{nova, wire};
+use super::wire;
 use crate::ObjectExt;
 
 /// A type's path, and the key of one item in JSON. A list's key is that with an `s`.
@@ -79,14 +79,6 @@ pub(super) async fn update(session: &Session, old: &Object, new: &Object) -> Res
 }
 
 pub(super) async fn delete(session: &Session, kind: ObjectType, id: &str) -> Result<()> {
-    // Neutron would delete an attached port, and the server would lose the interface.
-    if kind == ObjectType::Port {
-        let Some(port) = get(session, kind, id).await? else { return Ok(()) };
-        let server = &port.port().device_id;
-        if super::is_id(server) && nova::get(session, ObjectType::Server, server).await?.is_some() {
-            return Err(Error::blocked("InUse", format!("port {id} is still attached to server {server}")));
-        }
-    }
     session.unless_gone(Neutron.delete(&[names(kind).0, id])).await.map(drop)
 }
 
