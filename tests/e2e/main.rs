@@ -6,6 +6,7 @@ mod balancers;
 mod clouds;
 mod deploy;
 mod dev;
+mod docs;
 mod failover;
 mod firewalls;
 mod host_cloud;

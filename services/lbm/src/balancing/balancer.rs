@@ -2,11 +2,11 @@
 
 use fairlead_proto::internal::Frontend;
 use fairlead_proto::v1::{Listener, LoadBalancer, LoadBalancerSpec, MachineGroup, Network};
-use fairlead_proto::{Error, Kind, READY, Result, fields};
+use fairlead_proto::{Error, Kind, Result, fields};
 use fairlead_store::{Admission, Change, Key, Link, Next, Reconciler, Rules, Stored, Task, Tx, View};
 
 use super::topology::{self, Crew};
-use super::{Balancing, fence, frontend, routes, spec, status};
+use super::{Balancing, fence, frontend, obstacle, routes, spec, status};
 
 pub struct Balancers(pub Balancing);
 
@@ -100,10 +100,7 @@ impl Reconciler for Balancers {
         if !frontend.is_deleting() && topology::balancers_of(&view, &key).next().is_some() {
             return Ok(Next::Done);
         }
-        match frontend.condition(READY).filter(|_| frontend.is_deleting()) {
-            Some(progress) => Err(Error::blocked(&progress.reason, &progress.message)),
-            None => Ok(Next::After(super::LOOK_AGAIN)),
-        }
+        obstacle::await_removal(frontend)
     }
 
     fn wakes(&self, change: &Change, view: &View) -> Vec<Key> {

@@ -127,7 +127,7 @@ impl Reconciler for Frontends {
         let view = task.view();
         for crew in topology::groups_of(frontend).filter_map(|it| Crew::find(&view, it.project(), it.name())) {
             if crew.frontends().next().is_none() {
-                return obstacle::of(crew.group, READY).and(Err(obstacle::pending("its machines to go")));
+                return obstacle::await_removal(crew.group);
             }
             let holds = |seat: &topology::Seat<'_>| frontend.status.addresses.iter().any(|it| seat.may_use(it));
             if let Some(seat) = crew.living().find(holds) {

@@ -1,6 +1,7 @@
 //! How a part's trouble becomes the condition of the whole, with the root cause intact.
 
-use fairlead_proto::{Conditions, Error, Kind, Result};
+use fairlead_proto::{Conditions, Error, Kind, READY, Result};
+use fairlead_store::{DELETING, Next};
 
 /// Work that is under way, with nothing known to be wrong.
 const PENDING: &str = "Pending";
@@ -22,6 +23,14 @@ pub fn of<K: Kind>(part: &K, condition: &str) -> Result<()> {
         Some(condition) if condition.reason == "Unavailable" => Err(Error::unavailable(&condition.message)),
         Some(condition) => Err(Error::blocked(&condition.reason, format!("{subject}: {}", condition.message))),
         None => Err(pending(subject)),
+    }
+}
+
+/// For a clean-up that waits until a part is gone: passes on what holds up the part's own, if anything does.
+pub fn await_removal<K: Kind>(part: &K) -> Result<Next> {
+    match part.condition(READY).filter(|ready| part.is(DELETING) && ready.reason != DELETING) {
+        Some(ready) => Err(Error::blocked(&ready.reason, &ready.message)),
+        None => Ok(Next::After(super::LOOK_AGAIN)),
     }
 }
 

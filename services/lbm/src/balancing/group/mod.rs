@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fairlead_proto::internal::Member;
 use fairlead_proto::v1::{Machine, MachineGroup, Network};
-use fairlead_proto::{Error, Kind, READY, Result};
+use fairlead_proto::{Error, Kind, Result};
 use fairlead_rpc::telemetry::metrics::Label;
 use fairlead_store::{Change, Key, Link, Next, Reconciler, Stored, Task, View};
 
@@ -90,7 +90,7 @@ impl Reconciler for Groups {
             return write.await;
         }
         if let Some(seat) = leaving.seats.first() {
-            return obstacle::of(seat.machine, READY).map(|()| Next::After(LOOK_AGAIN));
+            return obstacle::await_removal(seat.machine);
         }
         if let Some(cloud) = context.clouds.open_for_clean_up(&leaving.infrastructure.cloud, task)? {
             Equipment { context, task, cloud: &cloud }.release_all().await?;

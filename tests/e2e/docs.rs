@@ -1,0 +1,142 @@
+//! The manual stays true: its reference is generated, its links lead somewhere, and its commands and manifests work.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use fairlead_proto::{DESCRIPTORS, KINDS, v1::Role};
+use fairlead_tests::{Stack, binary, repository, run};
+use prost_reflect::{FieldDescriptor, FileDescriptor, Kind, MessageDescriptor};
+
+fn comment(file: &FileDescriptor, path: &[i32]) -> String {
+    let locations = &file.file_descriptor_proto().source_code_info.as_ref().unwrap().location;
+    let text = locations.iter().find(|location| location.path == path).map_or("", |it| it.leading_comments());
+    text.split_whitespace().collect::<Vec<_>>().join(" ").replace('|', "\\|")
+}
+
+/// Queues the messages that the type names.
+fn type_of(field: &FieldDescriptor, named: &mut VecDeque<MessageDescriptor>) -> String {
+    let single = match field.kind() {
+        _ if field.is_map() => "map of strings".to_owned(),
+        Kind::Message(message) if message.package_name() == "google.protobuf" => "time".to_owned(),
+        Kind::Message(message) => {
+            named.push_back(message.clone());
+            format!("[{}](#{})", message.name(), message.name().to_lowercase())
+        }
+        Kind::String => "string".to_owned(),
+        Kind::Bool => "boolean".to_owned(),
+        Kind::Double | Kind::Float => "number".to_owned(),
+        _ => "integer".to_owned(),
+    };
+    if field.is_list() { format!("list of {single}") } else { single }
+}
+
+fn reference() -> Result<String, std::fmt::Error> {
+    let mut page = String::from(
+        "# Reference\n\nEvery kind and call, generated from `proto/` by `make docs`. \
+         Manifests have `apiVersion: fairlead.dev/v1`.\n",
+    );
+    let mut written = BTreeSet::new();
+    for kind in KINDS.iter() {
+        let about = comment(&kind.message.parent_file(), kind.message.path());
+        let names: Vec<_> = kind.words().skip(1).map(|word| format!("`{word}`")).collect();
+        writeln!(page, "\n## {}\n\n{about} In the CLI also {}.", kind.name(), names.join(", "))?;
+        let mut named = VecDeque::from(["metadata", "spec", "status"].map(|part| kind.part(part)));
+        while let Some(message) = named.pop_front() {
+            if written.insert(message.name().to_owned()) {
+                let file = message.parent_file();
+                let about = Some(comment(&file, message.path())).filter(|it| !it.is_empty()).map(|it| it + "\n\n");
+                writeln!(page, "\n### {}\n\n{}| Field | Type | |\n|---|---|---|", message.name(), about.unwrap_or_default())?;
+                for field in message.fields() {
+                    let (name, about) = (field.json_name(), comment(&file, field.path()));
+                    writeln!(page, "| `{name}` | {} | {about} |", type_of(&field, &mut named))?;
+                }
+            }
+        }
+    }
+
+    page += "\n## Calls\n\n| `fairlead.v1.` | Least role | |\n|---|---|---|\n";
+    let option = DESCRIPTORS.get_extension_by_name("fairlead.v1.role").unwrap();
+    for service in DESCRIPTORS.services().filter(|service| service.package_name() == "fairlead.v1") {
+        for method in service.methods() {
+            let role = Role::try_from(method.options().get_extension(&option).as_enum_number().unwrap()).unwrap();
+            let role = role.as_str_name().trim_start_matches("ROLE_").to_lowercase();
+            let about = comment(&service.parent_file(), method.path());
+            writeln!(page, "| `{}/{}` | {role} | {about} |", service.name(), method.name())?;
+        }
+    }
+    Ok(page)
+}
+
+fn pages() -> Vec<(PathBuf, String)> {
+    let docs = std::fs::read_dir(repository("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = docs.filter(|path| path.extension().is_some_and(|it| it == "md")).chain([repository("README.md")]);
+    pages.map(|path| (path.clone(), std::fs::read_to_string(path).unwrap())).collect()
+}
+
+/// The code blocks of one language.
+fn blocks<'a>(page: &'a str, language: &'a str) -> impl Iterator<Item = &'a str> {
+    page.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+}
+
+#[test]
+fn the_reference_is_generated_from_the_protos() {
+    let (file, page) = (repository("docs/reference.md"), reference().unwrap());
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(&file, &page).unwrap();
+    }
+    assert!(std::fs::read_to_string(file).unwrap() == page, "docs/reference.md is out of date: run `make docs`");
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_the_readme_lists_every_page() {
+    let readme = std::fs::read_to_string(repository("README.md")).unwrap();
+    for (path, page) in pages() {
+        let targets = page.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next());
+        for target in targets.filter(|target| !target.is_empty() && !target.contains("://")) {
+            assert!(path.with_file_name(target).exists(), "{}: {target}", path.display());
+        }
+        let name = path.file_name().unwrap().to_str().unwrap();
+        assert!(name == "README.md" || readme.contains(&format!("(docs/{name})")), "the README lacks {name}");
+    }
+}
+
+#[tokio::test]
+async fn every_command_and_flag_in_the_docs_exists() {
+    let mut checked = 0;
+    for (path, page) in pages() {
+        let inline = page.split('`').skip(1).step_by(2).filter(|code| !code.contains('\n'));
+        let commands = inline.chain(blocks(&page, "sh").flat_map(str::lines)).filter_map(|it| it.strip_prefix("fairlead "));
+        for command in commands.collect::<BTreeSet<_>>() {
+            let words: Vec<_> = command.split_whitespace().take_while(|word| !["--", "|", "#", ">"].contains(word)).collect();
+            let mut help = String::new();
+            for depth in 1..=words.len().min(2) {
+                let mut asked = tokio::process::Command::new(binary("fairlead"));
+                help = run(asked.arg("help").args(&words[..depth]), "").await.result().unwrap_or(help);
+            }
+            let placeholder = words[0].starts_with(|first: char| !first.is_ascii_lowercase());
+            assert!(placeholder || !help.is_empty(), "{}: fairlead {command}", path.display());
+            let flags = words.iter().filter_map(|word| word.trim_start_matches('[').strip_prefix("--"));
+            for flag in flags.filter_map(|flag| flag.split(['=', '[', ']']).next()).filter(|_| !placeholder) {
+                assert!(help.contains(&format!("--{flag}")), "{}: fairlead {command}", path.display());
+            }
+            checked += 1;
+        }
+    }
+    assert!(checked > 20);
+}
+
+#[tokio::test]
+async fn the_readmes_tour_runs() {
+    let stack = Stack::start().await;
+    let readme = std::fs::read_to_string(repository("README.md")).unwrap();
+    let tour = blocks(&readme, "sh").find(|block| block.contains("fairlead doctor")).unwrap();
+    stack.cli(&["apply", "--wait", "-f", repository("examples/quickstart.yaml").to_str().unwrap()]).await.ok();
+
+    let mut shell = tokio::process::Command::new("bash");
+    let settings: Vec<_> = stack.command().as_std().get_envs().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned()))).collect();
+    shell.envs(settings).current_dir(repository("."));
+    let script = format!("set -euo pipefail\nfairlead() {{ '{}' \"$@\" </dev/null; }}\n{tour}", binary("fairlead").display());
+    let printed = run(&mut shell, script).await.ok();
+    assert!(printed.contains("took over") && printed.contains("No findings"), "{printed}");
+}
