@@ -46,7 +46,12 @@ fn reference() -> Result<String, std::fmt::Error> {
             if written.insert(message.name().to_owned()) {
                 let file = message.parent_file();
                 let about = Some(comment(&file, message.path())).filter(|it| !it.is_empty()).map(|it| it + "\n\n");
-                writeln!(page, "\n### {}\n\n{}| Field | Type | |\n|---|---|---|", message.name(), about.unwrap_or_default())?;
+                writeln!(
+                    page,
+                    "\n### {}\n\n{}| Field | Type | |\n|---|---|---|",
+                    message.name(),
+                    about.unwrap_or_default()
+                )?;
                 for field in message.fields() {
                     let (name, about) = (field.json_name(), comment(&file, field.path()));
                     writeln!(page, "| `{name}` | {} | {about} |", type_of(&field, &mut named))?;
@@ -106,9 +111,11 @@ async fn every_command_and_flag_in_the_docs_exists() {
     let mut checked = 0;
     for (path, page) in pages() {
         let inline = page.split('`').skip(1).step_by(2).filter(|code| !code.contains('\n'));
-        let commands = inline.chain(blocks(&page, "sh").flat_map(str::lines)).filter_map(|it| it.strip_prefix("fairlead "));
+        let commands =
+            inline.chain(blocks(&page, "sh").flat_map(str::lines)).filter_map(|it| it.strip_prefix("fairlead "));
         for command in commands.collect::<BTreeSet<_>>() {
-            let words: Vec<_> = command.split_whitespace().take_while(|word| !["--", "|", "#", ">"].contains(word)).collect();
+            let words: Vec<_> =
+                command.split_whitespace().take_while(|word| !["--", "|", "#", ">"].contains(word)).collect();
             let mut help = String::new();
             for depth in 1..=words.len().min(2) {
                 let mut asked = tokio::process::Command::new(binary("fairlead"));
@@ -134,9 +141,15 @@ async fn the_readmes_tour_runs() {
     stack.cli(&["apply", "--wait", "-f", repository("examples/quickstart.yaml").to_str().unwrap()]).await.ok();
 
     let mut shell = tokio::process::Command::new("bash");
-    let settings: Vec<_> = stack.command().as_std().get_envs().filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned()))).collect();
+    let settings: Vec<_> = stack
+        .command()
+        .as_std()
+        .get_envs()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())))
+        .collect();
     shell.envs(settings).current_dir(repository("."));
-    let script = format!("set -euo pipefail\nfairlead() {{ '{}' \"$@\" </dev/null; }}\n{tour}", binary("fairlead").display());
+    let script =
+        format!("set -euo pipefail\nfairlead() {{ '{}' \"$@\" </dev/null; }}\n{tour}", binary("fairlead").display());
     let printed = run(&mut shell, script).await.ok();
     assert!(printed.contains("took over") && printed.contains("No findings"), "{printed}");
 }

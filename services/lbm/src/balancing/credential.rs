@@ -1,7 +1,7 @@
 //! How an agent proves who it is, and that a generation it names is one that it was sent.
 
 use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use base64::prelude::BASE64_STANDARD_NO_PAD;
 use fairlead_proto::internal::Member;
 use fairlead_proto::{Code, Error, Kind, Result, fields};
 use fairlead_rpc::Caller;
@@ -49,12 +49,13 @@ impl Signer {
         Ok(Self(hmac::Key::new(hmac::HMAC_SHA256, secrets.enrolment_key()?.as_bytes())))
     }
 
+    /// Has no underscore, which separates the parts of a credential.
     fn sign(&self, text: &str) -> String {
-        BASE64_URL_SAFE_NO_PAD.encode(hmac::sign(&self.0, text.as_bytes()))
+        BASE64_STANDARD_NO_PAD.encode(hmac::sign(&self.0, text.as_bytes()))
     }
 
     fn verify(&self, text: &str, signature: &str) -> bool {
-        BASE64_URL_SAFE_NO_PAD.decode(signature).is_ok_and(|tag| hmac::verify(&self.0, text.as_bytes(), &tag).is_ok())
+        BASE64_STANDARD_NO_PAD.decode(signature).is_ok_and(|tag| hmac::verify(&self.0, text.as_bytes(), &tag).is_ok())
     }
 
     pub fn enrolment_token(&self, member: &Member) -> String {
