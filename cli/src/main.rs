@@ -66,7 +66,7 @@ fn main() -> ExitCode {
         Command::Secrets(command) => command.run(),
         // These two start their own runtimes: a process can enter a user namespace only while it has one thread.
         Command::Dev(command) => command.run(&connection),
-        Command::Serve(command) => command.run(),
+        Command::Serve(command) => command.run(&connection),
     };
     outcome.unwrap_or_else(|error| {
         output::warn(format_args!("error: {error:#}"));

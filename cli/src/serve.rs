@@ -4,6 +4,8 @@ use std::process::ExitCode;
 
 use fairlead_rpc::telemetry::TelemetryArgs;
 
+use crate::connection::Connection;
+
 #[derive(clap::Args)]
 pub struct Command {
     #[command(subcommand)]
@@ -25,11 +27,11 @@ enum Service {
     /// The built-in cloud of Linux namespaces
     Host(fairlead_host::Args),
     /// The shim for one Kubernetes cluster
-    Kube(fairlead_kube::Args),
+    Kube(Box<fairlead_kube::Args>),
 }
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
+    pub fn run(self, connection: &Connection) -> anyhow::Result<ExitCode> {
         let Self { service, telemetry } = self;
         if let Service::Host(args) = &service {
             // SAFETY: no runtime has started a thread yet.
@@ -42,7 +44,7 @@ impl Command {
                 Service::Lbm(args) => telemetry.observe("lbm", fairlead_lbm::run(args)).await,
                 Service::Firewall(args) => telemetry.observe("firewall", fairlead_firewall::run(args)).await,
                 Service::Host(args) => telemetry.observe("host", fairlead_host::run(args)).await,
-                Service::Kube(args) => telemetry.observe("kube", fairlead_kube::run(args)).await,
+                Service::Kube(args) => telemetry.observe("kube", fairlead_kube::run(*args, connection.client()?)).await,
             }
         })?;
         Ok(ExitCode::SUCCESS)

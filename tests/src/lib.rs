@@ -4,6 +4,7 @@
 mod access;
 pub mod addresses;
 pub mod host_cloud;
+pub mod kube;
 mod machine;
 pub mod openstack;
 mod processes;

@@ -87,7 +87,7 @@ fn named(word: &str, names: &[String]) -> anyhow::Result<(&'static KindInfo, Vec
 }
 
 /// `loadbalancer/web`
-fn title(kind: &KindInfo, name: &str) -> String {
+pub fn title(kind: &KindInfo, name: &str) -> String {
     format!("{}/{name}", kind.name().to_lowercase())
 }
 

@@ -1,0 +1,110 @@
+//! The dry run of moving a whole cluster in: what adopting each Service would do, and what the cloud must allow.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fairlead_proto::v1::{DefaultNetwork, LoadBalancerSpec};
+use prost::Message;
+
+use super::endpoints::Backends;
+use super::options::{Options, ServiceArgs, Severity};
+use super::plan;
+use crate::cache::Object;
+use crate::cluster::Cluster;
+use crate::custom::FINALIZER;
+use crate::objects::{SERVICES, Service};
+
+/// Neutron's default. A machine's port needs one for each frontend address and each SNAT address.
+const ADDRESS_PAIRS: usize = 10;
+const DEFAULT_REPLICAS: usize = 2;
+
+#[derive(Default)]
+pub struct Survey {
+    pub services: Vec<Prospect>,
+    /// What the new balancers take, beside what the old ones hold until they are deleted.
+    pub quota: Vec<(&'static str, usize)>,
+}
+
+pub struct Prospect {
+    /// `NAMESPACE/NAME`
+    pub name: String,
+    pub addresses: Vec<String>,
+    pub outcome: &'static str,
+    pub problems: Vec<String>,
+}
+
+/// Reads the cluster, and changes nothing.
+pub async fn survey(args: &ServiceArgs) -> anyhow::Result<Survey> {
+    args.check()?;
+    anyhow::ensure!(args.network.is_some(), "give the --network that the shim will have");
+    let (mut survey, mut specs) = (Survey::default(), Vec::new());
+    for object in Cluster::connect().await?.all(&SERVICES).list(&Default::default()).await? {
+        let service = Object::<Service>::read(object)?;
+        if service.body.spec.r#type == "LoadBalancer" {
+            let (prospect, spec) = assess(args, &service);
+            survey.services.push(prospect);
+            specs.extend(spec);
+        }
+    }
+    survey.quota = quota(&specs);
+    Ok(survey)
+}
+
+fn assess(args: &ServiceArgs, service: &Object<Service>) -> (Prospect, Option<LoadBalancerSpec>) {
+    let options = Options { adopt: true, ..Options::read(args, &service.meta.annotations, &service.body) };
+    let mut problems: Vec<_> = options.problems.iter().map(|(_, problem)| problem.clone()).collect();
+    if !service.body.spec.ports.iter().all(plan::is_supported) {
+        problems.push("SCTP ports are not balanced".to_owned());
+    }
+    let addresses: Vec<_> = service.body.published().map(str::to_owned).collect();
+    let adopt = plan::to_adopt(&service.body, &options, None).inspect_err(|error| problems.push(error.to_string()));
+    let (outcome, adopt) = match adopt {
+        _ if service.meta.has_finalizer(FINALIZER) => ("is served already", None),
+        Ok(adopt) if options.severity() <= Some(Severity::Ignored) => {
+            (if adopt.is_some() { "keeps its floating IP" } else { "gets a new address" }, Some(adopt))
+        }
+        _ => ("cannot move", None),
+    };
+    let backends = Backends { nodes: &BTreeMap::new(), slices: Vec::new(), near: Vec::new() };
+    let id = "cluster".parse().expect("it is a DNS label");
+    let spec = adopt.map(|adopt| plan::spec(&id, args, service, &options, adopt, &backends));
+    (Prospect { name: service.meta.key(), addresses, outcome, problems }, spec)
+}
+
+fn quota(specs: &[LoadBalancerSpec]) -> Vec<(&'static str, usize)> {
+    let mut addresses = BTreeSet::new();
+    let frontends = specs.iter().filter(|it| it.shared_address.is_empty() || addresses.insert(&it.shared_address));
+    let (mut kin, mut floating) = (BTreeMap::<_, Vec<_>>::new(), 0);
+    for (index, spec) in frontends.enumerate() {
+        let DefaultNetwork { network, subnet, families, floating_network, .. } =
+            spec.default_network.clone().unwrap_or_default();
+        floating += usize::from(!floating_network.is_empty());
+        let infrastructure = LoadBalancerSpec {
+            default_network: Some(DefaultNetwork { network, subnet, families, ..DefaultNetwork::default() }),
+            listeners: Vec::new(),
+            source_ranges: Vec::new(),
+            health_check: None,
+            affinity: String::new(),
+            shared_address: String::new(),
+            max_connections: 0,
+            ..spec.clone()
+        };
+        kin.entry((spec.share.is_empty().then_some(index), infrastructure.encode_to_vec())).or_default().push(spec);
+    }
+    let (mut groups, mut servers, mut ports) = (0, 0, 0);
+    for members in kin.values() {
+        let spec = members[0];
+        let families = spec.default_network.as_ref().map_or(1, |it| if it.families.len() == 1 { 1 } else { 2 });
+        let count = members.len().div_ceil(ADDRESS_PAIRS / families - 1);
+        let replicas = if spec.replicas == 0 { DEFAULT_REPLICAS } else { spec.replicas as usize };
+        (groups, servers) = (groups + count, servers + count * replicas);
+        // On each network, a port for each machine and one for SNAT.
+        ports += members.len() + count * (replicas + 1) * (1 + spec.additional_networks.len());
+    }
+    vec![
+        ("servers", servers),
+        ("ports", ports),
+        ("security groups", groups),
+        ("server groups", groups),
+        ("floating IPs", floating),
+    ]
+}

@@ -1,0 +1,19 @@
+//! The Kubernetes shim, against a real API server and under the RBAC of the chart.
+
+mod custom;
+mod nodes;
+mod services;
+mod traffic;
+
+use std::net::IpAddr;
+
+use fairlead_tests::kube::KubeLab;
+
+const NODES: &str = "/api/v1/nodes";
+const SERVICES: &str = "/api/v1/namespaces/default/services";
+
+/// Waits until the Service is published.
+async fn address(lab: &KubeLab, name: &str) -> IpAddr {
+    let address = lab.field(&format!("{SERVICES}/{name}"), "/status/loadBalancer/ingress/0/ip").await;
+    serde_json::from_value(address).unwrap()
+}
