@@ -50,7 +50,12 @@ async fn manifests_as_people_save_them_mean_what_a_clean_one_does() {
         CLEAN.replace("  name: web\n", kubectl),
         merged,
     ];
-    for arguments in [["get", "fw", "web", "-oyaml"], ["get", "fw", "web", "-ojson"], ["get", "fw", "-o", "yaml"], ["get", "fw", "-o", "json"]] {
+    for arguments in [
+        ["get", "fw", "web", "-oyaml"],
+        ["get", "fw", "web", "-ojson"],
+        ["get", "fw", "-o", "yaml"],
+        ["get", "fw", "-o", "json"],
+    ] {
         variants.push(stack.cli(&arguments).await.ok());
     }
     let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -80,7 +85,10 @@ async fn a_bad_manifest_is_refused_with_its_place_and_nothing_is_applied() {
         (manifest("Allocation", "a", "{pool: good, cidrs: [10.0.0.300]}"), "spec.cidrs[0]"),
         (manifest("Allocation", "a", "{pool: missing}"), "missing"),
         (manifest("MachineGroup", "a", "{}"), "kind: only Fairlead"),
-        (manifest("ClusterCIDR", "a", ranges).replace("fairlead.dev", "networking.x-k8s.io"), "nodeSelectorTerms[0].matchExpresions"),
+        (
+            manifest("ClusterCIDR", "a", ranges).replace("fairlead.dev", "networking.x-k8s.io"),
+            "nodeSelectorTerms[0].matchExpresions",
+        ),
         (pool("good"), "the same resource is also at"),
     ] {
         fs::write(&file, pool("good") + &bad).unwrap();
@@ -123,12 +131,14 @@ async fn a_wait_that_times_out_says_what_holds_it_up() {
     let said = stack.cli_with_input(&["apply", "-f", "-", "--wait=Redy"], pool("held")).await.failed();
     assert!(said.contains(r#"nothing has the condition "Redy""#), "{said}");
 
-    let held = Allocation::new("held", fairlead_proto::v1::AllocationSpec { pool: "held".into(), ..Default::default() });
+    let held =
+        Allocation::new("held", fairlead_proto::v1::AllocationSpec { pool: "held".into(), ..Default::default() });
     stack.client.apply(held.owned_by("terraform")).await.unwrap();
     assert!(stack.cli(&["delete", "alloc", "held"]).await.failed().contains("terraform"));
     let said = stack.cli(&["delete", "pool", "held", "--wait", "--timeout", "3s"]).await.failed();
     assert!(said.contains("addresspool/held is not gone") && said.contains("llocation"), "{said}");
-    let (pool, allocation) = (["delete", "pool", "held", "--wait", "--ignore-not-found"], ["delete", "alloc", "held", "--force"]);
+    let (pool, allocation) =
+        (["delete", "pool", "held", "--wait", "--ignore-not-found"], ["delete", "alloc", "held", "--force"]);
     let (pool, allocation) = tokio::join!(stack.cli(&pool), stack.cli(&allocation));
     assert_eq!((pool.code, allocation.code), (Some(0), Some(0)));
     assert!(stack.cli(&["delete", "pool", "held"]).await.failed().contains("does not exist"));
@@ -151,10 +161,20 @@ async fn a_watch_outlives_a_restart_and_every_command_ends_quietly_with_its_read
 
     let file = stack.scratch().join("pools.yaml");
     fs::write(&file, pool("third") + &pool("fourth")).unwrap();
-    for arguments in [&["apply", "-f", file.to_str().unwrap()][..], &["get", "pools"], &["describe", "pools"], &["crds"]] {
+    for arguments in
+        [&["apply", "-f", file.to_str().unwrap()][..], &["get", "pools"], &["describe", "pools"], &["crds"]]
+    {
         let closed = std::io::pipe().unwrap().1;
         let mut command: Command = stack.command();
-        let ended = command.args(arguments).stdout(closed).stderr(Stdio::piped()).spawn().unwrap().wait_with_output().await.unwrap();
+        let ended = command
+            .args(arguments)
+            .stdout(closed)
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+            .wait_with_output()
+            .await
+            .unwrap();
         assert_eq!((ended.status.code(), &*ended.stderr), (Some(0), &b""[..]), "{arguments:?}");
     }
     assert_eq!(stack.cli(&["get", "pools", "-o", "name"]).await.ok().lines().count(), 4);
@@ -171,7 +191,8 @@ async fn users_text_never_steers_the_terminal() {
     });
     let escaped = machine.to_string().replace('\u{9b}', "\\u009b").replace('\u{7f}', "\\u007f");
     stack.apply(&escaped).await;
-    let mut printed = stack.cli_with_input(&["apply", "-f", "-"], escaped.replace("cidrs", "\\u001b[2J")).await.failed();
+    let mut printed =
+        stack.cli_with_input(&["apply", "-f", "-"], escaped.replace("cidrs", "\\u001b[2J")).await.failed();
     for arguments in [&["get", "alloc", "-o", "wide"][..], &["describe", "alloc", "a"], &["delete", "alloc", "a"]] {
         let ran = stack.cli(arguments).await;
         printed += &(ran.stdout + &ran.stderr);
@@ -191,12 +212,22 @@ async fn describe_shows_a_balancers_path_and_puts_the_cause_first() {
     run(stack.command().args(["apply", "--wait", "-f"]).arg(repository("examples/quickstart.yaml")), "").await.ok();
     let described = stack.cli(&["describe", "lb", "web"]).await.ok();
     let steps = ["clients", "→ frontend", "(active", "→ TCP port 80", ":8080   healthy", "Conditions:", "Spec:"];
-    assert!(steps.map(|step| described.find(step).unwrap_or_else(|| panic!("{step}\n{described}"))).is_sorted(), "{described}");
+    assert!(
+        steps.map(|step| described.find(step).unwrap_or_else(|| panic!("{step}\n{described}"))).is_sorted(),
+        "{described}"
+    );
 
     stack.client.apply(Firewall::new("web", Default::default())).await.unwrap();
-    stack.wait_until("web", "has no healthy endpoint", |it: &fairlead_proto::v1::LoadBalancer| it.status.healthy == "0/2").await;
+    stack
+        .wait_until("web", "has no healthy endpoint", |it: &fairlead_proto::v1::LoadBalancer| {
+            it.status.healthy == "0/2"
+        })
+        .await;
     let described = stack.cli(&["describe", "lb", "web"]).await.ok();
     let cause = described.lines().nth(2).unwrap();
-    assert!(cause.starts_with("Cause:") && cause.contains("no healthy endpoint") && cause.contains("198.18.2."), "{described}");
+    assert!(
+        cause.starts_with("Cause:") && cause.contains("no healthy endpoint") && cause.contains("198.18.2."),
+        "{described}"
+    );
     stack.assert_clean().await;
 }

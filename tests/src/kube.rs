@@ -44,10 +44,14 @@ impl KubeLab {
     async fn start(verb: &str, address: &str) -> Self {
         let scratch = tempfile::Builder::new().prefix("fairlead-kube-").tempdir().expect("a temporary folder");
         let ports = Ports::claim();
-        let environment = [("KUBE_LAB_DIR", scratch.path().join("lab")), ("KUBE_LAB_PORT", ports.first.to_string().into())];
+        let environment =
+            [("KUBE_LAB_DIR", scratch.path().join("lab")), ("KUBE_LAB_PORT", ports.first.to_string().into())];
         // A process of its own takes the lab down, so that this happens even if the test is killed.
         let mut janitor = std::process::Command::new("sh");
-        janitor.args(["-c", r#"read -r _; "$0" down"#]).arg(repository("tests/labs/kube-lab")).envs(environment.clone());
+        janitor
+            .args(["-c", r#"read -r _; "$0" down"#])
+            .arg(repository("tests/labs/kube-lab"))
+            .envs(environment.clone());
         let janitor = janitor.process_group(0).stdin(Stdio::piped()).spawn().expect("sh runs");
         let server = format!("https://{address}:{}", ports.first);
         let (http, admin_token, tools) = Default::default();
@@ -57,7 +61,8 @@ impl KubeLab {
         run(script().arg(verb).envs(environment.clone()), "").await.ok();
         lab.tools = run(script().arg("tools"), "").await.ok().trim().into();
         if verb == "cluster" {
-            let network = File::open(format!("/run/netns/kube-lab-{}", lab.ports.first)).expect("the lab has a network");
+            let network =
+                File::open(format!("/run/netns/kube-lab-{}", lab.ports.first)).expect("the lab has a network");
             rustix::thread::move_into_link_name_space(network.as_fd(), None).expect("root can enter it");
         }
         let tokens = fs::read_to_string(lab.file("tokens.csv")).expect("the lab has a token");
@@ -157,7 +162,8 @@ impl KubeLab {
     /// Waits for an event on the object with this name, and gives the messages of all with that reason.
     pub async fn event(&self, name: &str, reason: &str) -> String {
         eventually(&format!("{name} has the event {reason}"), async || {
-            let events = self.get(&format!("/api/v1/events?fieldSelector=involvedObject.name={name},reason={reason}")).await?;
+            let events =
+                self.get(&format!("/api/v1/events?fieldSelector=involvedObject.name={name},reason={reason}")).await?;
             let events = events["items"].as_array().filter(|items| !items.is_empty()).context("it has none")?;
             Ok(events.iter().filter_map(|event| event["message"].as_str()).collect::<Vec<_>>().join("\n"))
         })

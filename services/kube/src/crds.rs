@@ -86,6 +86,10 @@ fn of_value(field: &FieldDescriptor) -> Value {
     match field.kind() {
         _ if field.options().has_extension(&int_or_string) => json!({"x-kubernetes-int-or-string": true}),
         Kind::Message(message) if manifest::is_timestamp(&message) => json!({"type": "string", "format": "date-time"}),
+        // A schema cannot refer to itself.
+        Kind::Message(message) if message == *field.parent_message() => {
+            json!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
+        }
         Kind::Message(message) => of_message(&message),
         Kind::String | Kind::Bytes | Kind::Enum(_) => json!({"type": "string"}),
         Kind::Bool => json!({"type": "boolean"}),

@@ -95,7 +95,10 @@ async fn nodes_are_served_from_the_right_pool_and_never_from_a_service_range() {
     // The lab's Services have 10.96.0.0/16.
     lab.apply(cluster_cidr("wide", "10.96.0.0/15", json!({}))).await;
     assert_eq!(cidrs(&lab, "early").await, json!(["10.97.0.0/24"]));
-    assert_eq!(lab.get("/apis/networking.x-k8s.io/v1/clustercidrs/others").await.unwrap()["metadata"]["finalizers"], Value::Null);
+    assert_eq!(
+        lab.get("/apis/networking.x-k8s.io/v1/clustercidrs/others").await.unwrap()["metadata"]["finalizers"],
+        Value::Null
+    );
 
     for (ipv4, name, complaint) in
         [("10.98.0.0/15", "wide", "immutable"), ("10.0.0.0/25", "new", "room"), ("fd00::/64", "new", "IPv4 CIDR")]

@@ -69,7 +69,10 @@ async fn a_balancer_follows_its_service_and_the_nodes() {
     lab.event("dual", "EnsuringLoadBalancer").await;
     lab.event("dual", "EnsuredLoadBalancer").await;
     let dual = endpoints_become(&stack, "dual", &["198.18.1.201", "198.18.1.202", "fd00:1::201"]).await;
-    assert_eq!((&*dual.spec.affinity, &*dual.spec.share, dual.spec.health_check.unwrap().port), ("ClientIP", "one", 10256));
+    assert_eq!(
+        (&*dual.spec.affinity, &*dual.spec.share, dual.spec.health_check.unwrap().port),
+        ("ClientIP", "one", 10256)
+    );
 
     let pod = |node: &str, ready: bool| {
         let conditions = json!({"ready": ready, "serving": true, "terminating": !ready});

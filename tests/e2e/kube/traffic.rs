@@ -42,14 +42,18 @@ async fn an_exposed_deployment_loses_no_request_through_rollouts() {
     let network = json!({"cidrs": ["198.18.255.0/24"], "hostBridge": "node0", "exclude": [NODE_ADDRESS]});
     let client = json!({"image": "idle", "ports": [{"network": "nodes"}]});
     let manifest = |kind, name, spec| json!({"apiVersion": "fairlead.dev/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
-    stack.apply_ready(&json!([manifest("Network", "nodes", network), manifest("Machine", "client", client)]).to_string()).await;
+    stack
+        .apply_ready(&json!([manifest("Network", "nodes", network), manifest("Machine", "client", client)]).to_string())
+        .await;
     let _shim = lab.shim(&stack, "--cluster-id one --network nodes --default-class").await;
     lab.kubectl("rollout status deployment/web --timeout 90s").await.ok();
 
     let (client, mut frontends) = (stack.machine("client"), Vec::<SocketAddr>::new());
     for (name, policy) in [("cluster", "Cluster"), ("local", "Local")] {
         let policy = json!({"spec": {"externalTrafficPolicy": policy}});
-        lab.kubectl(&format!("expose deployment web --type LoadBalancer --name {name} --overrides {policy}")).await.ok();
+        lab.kubectl(&format!("expose deployment web --type LoadBalancer --name {name} --overrides {policy}"))
+            .await
+            .ok();
         let frontend = (address(&lab, name).await, 8080).into();
         stack.ready::<LoadBalancer>(&format!("one.default.{name}")).await;
         assert!(eventually("TCP answers", async || Ok(client.get(frontend).await?)).await.starts_with("web-"));
@@ -74,7 +78,9 @@ async fn an_exposed_deployment_loses_no_request_through_rollouts() {
         let (mut pace, mut pods) = (tokio::time::interval(Duration::from_millis(10)), std::collections::HashSet::new());
         while rolling.get() {
             pace.tick().await;
-            pods.insert(client.get(*frontend).await.unwrap_or_else(|error| panic!("a request to {frontend} failed: {error}")));
+            pods.insert(
+                client.get(*frontend).await.unwrap_or_else(|error| panic!("a request to {frontend} failed: {error}")),
+            );
         }
         assert!(pods.len() >= 10 && pods.iter().all(|pod| pod.starts_with("web-")), "{pods:?}");
     };

@@ -100,7 +100,7 @@ impl Controller<'_> {
                 let message =
                     format!("it has {sign} from another controller: annotate fairlead.dev/adopt=true to take it over");
                 events.normal(&SERVICES, meta, "LeftAlone", message);
-Ok(())
+                Ok(())
             }
             Claim::NotOurs if meta.has_finalizer(FINALIZER) || stored.is_some() => {
                 self.clean_up(&service, &balancer, stored.as_deref()).await
