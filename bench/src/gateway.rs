@@ -136,6 +136,7 @@ async fn offer(title: &str, stack: &Stack, client: Client, per_second: f64) -> a
 async fn past_the_rate() -> anyhow::Result<()> {
     const LIMIT: u32 = 2000;
     let (stack, token) = start().await?;
+    Call::Get.rate(&stack.client).await?;
     stack.project("dev", ProjectSpec { requests_per_second: LIMIT, ..ProjectSpec::default() }).await;
     let served = offer("10x the rate limit", &stack, stack.dial("gateway", &token), f64::from(10 * LIMIT)).await?;
     figure("10x the rate limit: served", served, "/s", Target::AtLeast(0.95 * f64::from(LIMIT)));

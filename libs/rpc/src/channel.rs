@@ -18,6 +18,7 @@ use tokio::sync::Mutex;
 use tokio_rustls::TlsConnector;
 use tonic::body::Body;
 
+use crate::gather::Gathering;
 use crate::tls::Dialer;
 
 pub(crate) const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -126,7 +127,7 @@ impl Link {
             .keep_alive_timeout(KEEP_ALIVE)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .handshake(TokioIo::new(stream))
+            .handshake(TokioIo::new(Gathering::new(stream)))
             .await?;
         tokio::spawn(connection);
         Ok((sender, authority))

@@ -5,6 +5,7 @@ mod caller;
 mod channel;
 mod client;
 mod codec;
+mod gather;
 mod mirror;
 mod router;
 pub mod secrets;

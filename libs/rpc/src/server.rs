@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 
 use crate::channel::{CONNECTION_WINDOW, KEEP_ALIVE, STREAM_WINDOW};
+use crate::gather::Gathering;
 use crate::secrets::Secrets;
 use crate::telemetry::probes;
 use crate::tls::{self, Clients};
@@ -116,7 +117,9 @@ where
                 }
                 handle(request.map(Body::new)).map(Ok::<_, Infallible>)
             });
-            if let Err(error) = watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await {
+            if let Err(error) =
+                watcher.watch(http.serve_connection(TokioIo::new(Gathering::new(stream)), service)).await
+            {
                 tracing::debug!(%error, "a connection broke");
             }
         });
