@@ -2,6 +2,7 @@
 
 mod access;
 mod addresses;
+mod backup;
 mod balancers;
 mod clouds;
 mod deploy;

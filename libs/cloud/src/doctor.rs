@@ -1,7 +1,9 @@
 //! Compares what the clouds hold with the claims, and changes nothing.
 
+use std::collections::HashSet;
+
 use fairlead_proto::Result;
-use fairlead_proto::internal::{Claim, Object, ObjectType};
+use fairlead_proto::internal::{Claim, ClaimSpec, Object, ObjectType};
 use fairlead_proto::v1::Finding;
 use fairlead_store::View;
 use futures::future::join_all;
@@ -48,6 +50,7 @@ impl Clouds {
         let mut findings = if kind == ObjectType::Network { api.findings().await? } else { Vec::new() };
         let mut objects = api.list(kind, 0).await?.map(|it| it.objects).unwrap_or_default();
         let view = self.0.store.latest_view().await?;
+        findings.extend(missed_deletions(&view, cloud, kind, &objects));
         objects.retain(|object| self.finding(cloud, &view, object, kind).is_some());
         if objects.is_empty() {
             return Ok(findings);
@@ -57,6 +60,12 @@ impl Clouds {
         again.retain(|object| objects.iter().any(|it| it.id == object.id));
         findings.extend(again.iter().filter_map(|object| self.finding(cloud, &view, object, kind)));
         Ok(findings)
+    }
+
+    /// Whether the database knows the object as the one in its owner's slot.
+    pub fn is_claimed(&self, view: &View, object: &Object) -> bool {
+        let claim = self.mark(object).and_then(|mark| claim::get(view, &mark.owner, &mark.slot));
+        claim.is_some_and(|claim| claim.spec.id == object.id)
     }
 
     fn finding(&self, cloud: &str, view: &View, object: &Object, kind: ObjectType) -> Option<Finding> {
@@ -76,4 +85,19 @@ impl Clouds {
             remedy: remedy.to_owned(),
         })
     }
+}
+
+/// What a restored database believes in, but the cloud no longer has. At other times a pass makes it again at once.
+fn missed_deletions(view: &View, cloud: &str, kind: ObjectType, objects: &[Object]) -> Vec<Finding> {
+    if !view.is_restored() {
+        return Vec::new();
+    }
+    let ids: HashSet<_> = objects.iter().map(|object| object.id.as_str()).chain([""]).collect();
+    let claims = view.list::<Claim>("").map(|claim| &claim.spec).filter(|it| it.cloud == cloud && it.r#type() == kind);
+    let finding = |claim: &ClaimSpec| Finding {
+        subject: format!("{} {}", noun(kind), claim.id),
+        problem: format!("the backup has it for {}, but it is gone from cloud {cloud:?}", claim::owner(claim)),
+        remedy: "if that resource was deleted after the backup, delete it again; else resuming repairs it".to_owned(),
+    };
+    claims.filter(|claim| !claim.released && !ids.contains(claim.id.as_str())).map(finding).collect()
 }

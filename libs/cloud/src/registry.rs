@@ -89,7 +89,7 @@ impl Clouds {
         }
     }
 
-    pub(crate) fn names(&self) -> Vec<String> {
+    pub fn names(&self) -> Vec<String> {
         self.0.host.iter().map(|_| HOST.to_owned()).chain(self.0.openstack.names()).collect()
     }
 

@@ -16,8 +16,11 @@ use crate::Key;
 /// Long enough for any replica that is merely slow. One that falls further behind reloads.
 const LOG_RETENTION: Duration = Duration::from_secs(120);
 
+pub(crate) const LOG_PAGE: usize = 16;
+
 /// Takes the lock that orders a schema's writes across replicas.
-pub(crate) const BEGIN_LOCKED: &str = "BEGIN; SELECT pg_advisory_xact_lock('log'::regclass::oid::bigint)";
+pub(crate) const BEGIN_LOCKED: &str =
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock('log'::regclass::oid::bigint)";
 
 #[derive(Clone, clap::Args)]
 pub struct StoreArgs {
@@ -36,6 +39,10 @@ pub(crate) fn options(args: &StoreArgs, schema: &str) -> sqlx::Result<PgConnectO
         ("search_path", schema),
         // A frozen replica must not keep the write lock.
         ("idle_in_transaction_session_timeout", "5s"),
+        // Nor may one that has stopped reading a reply.
+        ("tcp_user_timeout", "20s"),
+        // Whatever the server's default is, a reply means that the write is on disk.
+        ("synchronous_commit", "on"),
         // Statements take arrays of any length, and planning them anew for each costs more than it gains.
         ("plan_cache_mode", "force_generic_plan"),
         ("enable_seqscan", "off"),
@@ -67,26 +74,39 @@ pub(crate) fn unavailable(error: sqlx::Error) -> Error {
     Error::unavailable(format!("the database did not answer: {error}"))
 }
 
-/// Differs once the data has been restored into another cluster or database.
+/// Differs once the data has been restored into another cluster or database. A copy of the cluster's files
+/// looks the same, so whoever restores one changes the schema's comment.
 pub(crate) async fn identity(database: &mut PgConnection) -> sqlx::Result<String> {
-    sqlx::query_scalar("SELECT system_identifier || '/' || 'log'::regclass::oid FROM pg_control_system()")
-        .fetch_one(database)
-        .await
+    sqlx::query_scalar(
+        "SELECT concat_ws('/', system_identifier, 'log'::regclass::oid,
+                          obj_description(current_schema()::regnamespace, 'pg_namespace'))
+         FROM pg_control_system()",
+    )
+    .fetch_one(database)
+    .await
 }
 
 pub(crate) async fn revision(database: impl PgExecutor<'_>) -> sqlx::Result<i64> {
     sqlx::query_scalar("SELECT coalesce(max(last_revision), 0) FROM log").fetch_one(database).await
 }
 
-/// The first revision and the entries of each batch after `revision`.
+/// The first revision and the entries of each of the next `LOG_PAGE` batches after `revision`.
+/// Fails if the log ends before it, as after a restore that left the connection open.
 pub(crate) async fn log_after(database: &mut PgConnection, revision: i64) -> sqlx::Result<Vec<(i64, Vec<LogEntry>)>> {
-    let rows: Vec<(i64, Vec<u8>)> =
-        sqlx::query_as("SELECT first_revision, entries FROM log WHERE last_revision > $1 ORDER BY last_revision")
-            .bind(revision)
-            .fetch_all(database)
-            .await?;
+    let rows: Vec<(i64, Option<Vec<u8>>)> = sqlx::query_as(
+        "SELECT first_revision, CASE WHEN last_revision > $1 THEN entries END
+         FROM log WHERE last_revision >= $1 ORDER BY last_revision LIMIT $2",
+    )
+    .bind(revision)
+    .bind(LOG_PAGE as i64 + 1)
+    .fetch_all(database)
+    .await?;
+    if rows.is_empty() && revision > 0 {
+        return Err(sqlx::Error::Protocol("the log lacks writes that this replica has seen".to_owned()));
+    }
+    let rows = rows.into_iter().filter_map(|(first, entries)| Some((first, entries?)));
     let decode = |(first, entries): (i64, Vec<u8>)| Ok((first, LogBatch::decode(bytes::Bytes::from(entries))?.entries));
-    rows.into_iter().map(decode).collect::<Result<_, prost::DecodeError>>().map_err(sqlx::Error::decode)
+    rows.map(decode).collect::<Result<_, prost::DecodeError>>().map_err(sqlx::Error::decode)
 }
 
 pub(crate) async fn trim_log(database: &mut PgConnection) -> sqlx::Result<()> {

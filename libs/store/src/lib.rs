@@ -7,6 +7,7 @@
 pub mod api;
 mod controller;
 mod database;
+mod job;
 mod lease;
 mod metrics;
 mod mode;

@@ -1,11 +1,11 @@
 //! Pausing a service: when an operator asks, and when its database turns out to be a restored one.
 
 use fairlead_proto::Result;
-use fairlead_proto::internal::{Mode, ModeSpec};
+use fairlead_proto::internal::{Mode, ModeSpec, NoticeRestoreRequest, NoticeRestoreResponse};
 use fairlead_proto::v1::{DiagnoseResponse, Finding, SetPausedRequest, SetPausedResponse};
 use fairlead_rpc::Caller;
 
-use crate::writer::{Job, Write};
+use crate::job::{Job, Write};
 use crate::{Store, Stored, Tx, View};
 
 const NAME: &str = "mode";
@@ -43,13 +43,13 @@ impl Tx<'_> {
 }
 
 /// The first write after each load: compares the database with the one that the data was last seen in.
-pub(crate) fn settle(database: String, rewound: bool) -> Box<dyn Job> {
+pub(crate) fn settle(database: String, rewound: bool, epoch_seen: u64) -> Box<dyn Job> {
     let write = move |tx: &mut Tx<'_>| {
         let known = tx.view().mode().database;
         if rewound {
-            tx.notice_restore("it lacks writes that a running replica has seen", 0);
+            tx.notice_restore("it lacks writes that a running replica has seen", epoch_seen);
         } else if !known.is_empty() && known != database {
-            tx.notice_restore("it is not the one that the data was written to", 0);
+            tx.notice_restore("it is not the one that the data was written to", epoch_seen);
         }
         tx.put(Mode::new(NAME, ModeSpec { database: database.clone(), ..tx.view().mode() }));
         Ok(())
@@ -72,6 +72,20 @@ pub(crate) async fn set_paused(store: Store, _: Caller, request: SetPausedReques
         }
         tx.put(Mode::new(NAME, mode));
         Ok(SetPausedResponse {})
+    };
+    store.write(write).await
+}
+
+pub(crate) async fn notice_restore(
+    store: Store,
+    _: Caller,
+    request: NoticeRestoreRequest,
+) -> Result<NoticeRestoreResponse> {
+    let write = move |tx: &mut Tx<'_>| {
+        if !tx.view().is_restored() {
+            tx.notice_restore(&request.evidence, 0);
+        }
+        Ok(NoticeRestoreResponse {})
     };
     store.write(write).await
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use arc_swap::ArcSwap;
 use backon::{ConstantBuilder, Retryable};
-use fairlead_proto::internal::Mode;
+use fairlead_proto::internal::{Mode, store_service};
 use fairlead_proto::v1::system_service;
 use fairlead_proto::{Error, Kind, Result};
 use fairlead_rpc::Router;
@@ -15,9 +15,10 @@ use sqlx::PgPool;
 use sqlx::postgres::{PgListener, PgPoolOptions};
 use tokio::sync::{broadcast, mpsc, oneshot, watch};
 
+use crate::job::{Job, Write};
 use crate::lease::Shards;
 use crate::record::Kinds;
-use crate::writer::{Job, Write, Writer};
+use crate::writer::Writer;
 use crate::{Change, Index, Key, Migration, Rules, StoreArgs, Stored, Tx, View, Waker, api, database, lease, mode};
 
 /// Writes that may wait for the writer before callers have to.
@@ -90,7 +91,7 @@ impl Builder {
         Self { index: Some(Box::new(index)), migrations, ..self }
     }
 
-    /// Waits for Postgres, migrates and loads. The router has the kinds' calls and SetPaused.
+    /// Waits for Postgres, migrates and loads. The router has the kinds' calls, SetPaused and NoticeRestore.
     pub async fn open(self, args: &StoreArgs) -> anyhow::Result<(Store, Router)> {
         let Self { service, kinds, routes, migrations, index } = self;
         let options = database::options(args, service).context("cannot read the database URL")?;
@@ -117,7 +118,7 @@ impl Builder {
             uncommitted: Vec::new(),
             loaded_from: None,
         };
-        writer.commit(&mut []).await.context("cannot load the resources")?;
+        writer.commit(&mut Vec::new(), None).await.context("cannot load the resources")?;
 
         let pool = PgPoolOptions::new()
             .max_connections(READERS + 1)
@@ -136,6 +137,7 @@ impl Builder {
         let mut router = Router::default();
         routes.iter().for_each(|route| route(&store, &mut router));
         router.unary(system_service::SET_PAUSED, &store, mode::set_paused);
+        router.unary(store_service::NOTICE_RESTORE, &store, mode::notice_restore);
         Ok((store, router))
     }
 }

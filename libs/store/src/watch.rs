@@ -1,5 +1,6 @@
 //! Watch: a snapshot, the synced mark, then every change in the order of its commit.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use async_stream::try_stream;
@@ -7,11 +8,16 @@ use fairlead_proto::labels::Selector;
 use fairlead_proto::v1::{WatchEvent, WatchRequest};
 use fairlead_proto::{Code, Error, Kind, Result, WatchResponse};
 use fairlead_rpc::{Caller, Replies};
+use prost::Message;
 use tokio::sync::broadcast::Receiver;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Change, Commit, Key, Store, database};
 
 const SNAPSHOT_PAGE: usize = 1000;
+/// A watcher that leaves more than this unread is dropped.
+const BACKLOG_BYTES: usize = 32 << 20;
 
 struct Filter {
     /// A prefix of keys, or with `exact` the one key.
@@ -47,12 +53,51 @@ fn reply<K: Kind>(event: WatchEvent, resource: K) -> WatchResponse<K> {
     WatchResponse { event: event.into(), resource: Some(resource) }
 }
 
-async fn next(commits: &mut Receiver<Arc<Commit>>) -> Result<Arc<Commit>> {
-    match commits.recv().await {
-        Ok(commit) if commit.reloaded => Err(Error::unavailable("the service reloaded its data: watch again")),
-        Ok(commit) => Ok(commit),
-        Err(_) => Err(Error::new(Code::ResourceExhausted, "SlowWatcher", "the watch fell too far behind: watch again")),
+/// An event, and the part of the watcher's backlog that it takes up.
+type Queued<K> = Result<(WatchResponse<K>, OwnedSemaphorePermit)>;
+
+/// Takes in commits whether or not the watcher reads, so that a stalled one keeps none of them in memory.
+struct Follower<K: Kind> {
+    commits: Receiver<Arc<Commit>>,
+    filter: Arc<Filter>,
+    since: i64,
+    events: mpsc::UnboundedSender<Queued<K>>,
+    backlog: Arc<Semaphore>,
+}
+
+impl<K: Kind> Follower<K> {
+    /// `snapshot` gives the revision after which the synced mark is due.
+    async fn run(&mut self, mut snapshot: oneshot::Receiver<i64>) -> Result<Infallible> {
+        let (mut reached, mut synced_at) = (self.since, None);
+        loop {
+            tokio::select! {
+                revision = &mut snapshot, if !snapshot.is_terminated() => synced_at = revision.ok(),
+                commit = self.commits.recv() => {
+                    let commit = commit.map_err(|_| too_slow())?;
+                    if commit.reloaded {
+                        return Err(Error::unavailable("the service reloaded its data: watch again"));
+                    }
+                    let changes = commit.changes.iter().filter(|change| change.revision > self.since);
+                    changes.filter_map(|change| self.filter.event(change)).try_for_each(|event| self.queue(event))?;
+                    reached = reached.max(commit.view.revision());
+                }
+            }
+            if synced_at.take_if(|revision| *revision <= reached).is_some() {
+                self.queue(WatchResponse { event: WatchEvent::Synced.into(), resource: None })?;
+            }
+        }
     }
+
+    fn queue(&self, event: WatchResponse<K>) -> Result<()> {
+        let size = (event.encoded_len() + size_of::<K>()).min(BACKLOG_BYTES) as u32;
+        let room = self.backlog.clone().try_acquire_many_owned(size).map_err(|_| too_slow())?;
+        _ = self.events.send(Ok((event, room)));
+        Ok(())
+    }
+}
+
+fn too_slow() -> Error {
+    Error::new(Code::ResourceExhausted, "SlowWatcher", "the watch fell too far behind: watch again")
 }
 
 pub(crate) async fn watch<K: Kind>(
@@ -62,13 +107,22 @@ pub(crate) async fn watch<K: Kind>(
 ) -> Result<Replies<WatchResponse<K>>> {
     let exact = !request.name.is_empty();
     let key = if exact { Key::named::<K>(&caller, "name", &request.name)? } else { Key::prefix::<K>(&caller.project) };
-    let filter = Filter { key, exact, selector: Selector::parse(&request.selector)? };
-    let mut commits = store.subscribe();
+    let filter = Arc::new(Filter { key, exact, selector: Selector::parse(&request.selector)? });
+    let commits = store.subscribe();
     let start = store.latest_view().await?;
+    let since = start.revision();
+
+    let ((events, mut queued), (snapshot_done, snapshot)) = (mpsc::unbounded_channel(), oneshot::channel());
+    let backlog = Arc::new(Semaphore::new(BACKLOG_BYTES));
+    let mut follower = Follower::<K> { commits, filter: filter.clone(), since, events, backlog };
+    let follower = AbortOnDropHandle::new(tokio::spawn(async move {
+        let Err(error) = follower.run(snapshot).await;
+        _ = follower.events.send(Err(error));
+    }));
 
     Ok(Box::pin(try_stream! {
-        let since = start.revision();
-        let mut synced_at = Some(since);
+        let _follower = follower;
+        let mut synced_at = since;
         let matches = |resource: &K| filter.selects(resource) && resource.metadata().revision <= since;
         if store.shared.kinds.is_cached(&filter.key) {
             for (_, record) in start.under(filter.key.clone()).take_while(|(key, _)| filter.covers(key)) {
@@ -98,22 +152,12 @@ pub(crate) async fn watch<K: Kind>(
                     break;
                 }
             }
-            synced_at = Some(store.latest_view().await?.revision());
+            synced_at = store.latest_view().await?.revision();
         }
         drop(start);
-
-        let mut reached = since;
-        loop {
-            if synced_at.take_if(|revision| *revision <= reached).is_some() {
-                yield WatchResponse { event: WatchEvent::Synced.into(), resource: None };
-            }
-            let commit = next(&mut commits).await?;
-            for change in commit.changes.iter().filter(|change| change.revision > since) {
-                if let Some(event) = filter.event(change) {
-                    yield event;
-                }
-            }
-            reached = reached.max(commit.view.revision());
+        _ = snapshot_done.send(synced_at);
+        while let Some(queued) = queued.recv().await {
+            yield queued?.0;
         }
     }))
 }

@@ -11,63 +11,17 @@ use fairlead_rpc::telemetry::probes;
 use fairlead_rpc::telemetry::trace::Cause;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{ConnectOptions, PgConnection};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::watch;
 
+use crate::job::{self, Job, Jobs};
 use crate::lease::{self, Shards};
 use crate::store::Shared;
 use crate::{Change, Commit, Index, Key, Record, Tx, View, database, mode};
 
-const MAX_BATCH: usize = 512;
 /// A batch that takes longer has lost its connection without a word.
 const STALL: Duration = Duration::from_secs(20);
+const LOAD: Duration = Duration::from_secs(300);
 const RECONNECT: Duration = Duration::from_millis(250);
-
-/// A queued write, with its result type erased.
-pub(crate) trait Job: Send {
-    fn keys(&self) -> &[Key];
-    /// The resource whose lease the write needs.
-    fn fence(&self) -> Option<&Key>;
-    /// May be called again, if its batch failed for another job's sake.
-    fn run(&mut self, tx: &mut Tx<'_>, leased: Shards);
-    fn abandoned(&self) -> bool;
-    fn reply(self: Box<Self>, committed: Result<()>);
-}
-
-pub(crate) struct Write<T, F> {
-    pub(crate) keys: Vec<Key>,
-    pub(crate) fence: Option<Key>,
-    pub(crate) cause: Cause,
-    pub(crate) write: F,
-    pub(crate) result: Option<Result<T>>,
-    pub(crate) caller: oneshot::Sender<Result<T>>,
-}
-
-impl<T: Send, F: FnMut(&mut Tx<'_>) -> Result<T> + Send> Job for Write<T, F> {
-    fn keys(&self) -> &[Key] {
-        &self.keys
-    }
-
-    fn fence(&self) -> Option<&Key> {
-        self.fence.as_ref()
-    }
-
-    fn run(&mut self, tx: &mut Tx<'_>, leased: Shards) {
-        tx.cause = self.cause.clone();
-        self.result = Some(match &self.fence {
-            Some(key) if !leased.holds(key) => Err(Error::unavailable(format!("another replica took over {key}"))),
-            _ => tx.attempt(&mut self.write, Result::is_ok),
-        });
-    }
-
-    fn abandoned(&self) -> bool {
-        self.caller.is_closed()
-    }
-
-    fn reply(self: Box<Self>, committed: Result<()>) {
-        let Self { caller, result, .. } = *self;
-        _ = caller.send(committed.and_then(|()| result.expect("a committed job has run")));
-    }
-}
 
 pub(crate) struct Writer {
     pub(crate) shared: Arc<Shared>,
@@ -85,22 +39,22 @@ pub(crate) struct Writer {
 
 impl Writer {
     /// `announced` carries the latest revision that any replica has notified.
-    pub(crate) async fn run(mut self, mut jobs: mpsc::Receiver<Box<dyn Job>>, mut announced: watch::Receiver<i64>) {
+    pub(crate) async fn run(mut self, mut waiting: Jobs, mut announced: watch::Receiver<i64>) {
         loop {
             let mut batch = Vec::new();
             tokio::select! {
                 biased;
-                count = jobs.recv_many(&mut batch, MAX_BATCH) => if count == 0 { return },
+                count = waiting.recv_many(&mut batch, 1) => if count == 0 { return },
                 Ok(()) = announced.changed() => if *announced.borrow_and_update() == self.view.revision { continue },
                 () = tokio::time::sleep(RECONNECT), if self.connection.is_none() => {}
             }
-            batch.retain(|job| !job.abandoned());
-            match self.commit(&mut batch).await {
+            job::fill(&mut batch, &mut waiting);
+            match self.commit(&mut batch, Some(&mut waiting)).await {
                 // One write's refusal must fail no other.
                 Err(error) if !error.is_transient() && batch.len() > 1 => {
                     for job in batch {
-                        let mut alone = [job];
-                        let committed = self.commit(&mut alone).await;
+                        let mut alone = vec![job];
+                        let committed = self.commit(&mut alone, None).await;
                         alone.into_iter().for_each(|job| job.reply(committed.clone()));
                     }
                 }
@@ -109,13 +63,13 @@ impl Writer {
         }
     }
 
-    /// With no jobs, only catches up.
-    pub(crate) async fn commit(&mut self, jobs: &mut [Box<dyn Job>]) -> Result<()> {
+    /// With no jobs, only catches up. Those that join from `waiting` are added to `jobs`.
+    pub(crate) async fn commit(&mut self, jobs: &mut Vec<Box<dyn Job>>, mut waiting: Option<&mut Jobs>) -> Result<()> {
         let was_connected = self.connection.is_some();
-        let mut outcome = self.try_commit(jobs).await;
+        let mut outcome = self.try_commit(jobs, waiting.as_deref_mut()).await;
         if was_connected && outcome.is_err() && self.uncommitted.is_empty() {
             // Nothing was written, and the connection may simply date from before a restart.
-            outcome = self.try_commit(jobs).await;
+            outcome = self.try_commit(jobs, waiting).await;
         }
         probes::report("database", self.connection.is_some());
         let Err(error) = outcome else { return Ok(()) };
@@ -136,15 +90,15 @@ impl Writer {
         Err(database::unavailable(error))
     }
 
-    async fn try_commit(&mut self, jobs: &mut [Box<dyn Job>]) -> sqlx::Result<()> {
+    async fn try_commit(&mut self, jobs: &mut Vec<Box<dyn Job>>, waiting: Option<&mut Jobs>) -> sqlx::Result<()> {
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
-            None => self.open().await?,
+            None => tokio::time::timeout(LOAD, self.open()).await.map_err(std::io::Error::from)??,
         };
         let work = async {
-            match jobs {
+            match jobs.as_slice() {
                 [] => self.catch_up(&mut connection).await,
-                _ => self.write_batch(&mut connection, jobs).await,
+                _ => self.write_batch(&mut connection, jobs, waiting).await,
             }
         };
         tokio::time::timeout(STALL, work).await.map_err(std::io::Error::from)??;
@@ -161,10 +115,10 @@ impl Writer {
         if rewound || self.loaded_from.as_ref() != Some(&identity) {
             self.loaded_from = None;
             let view = self.load(&mut connection).await?;
-            let mut settle: [Box<dyn Job>; 1] = [mode::settle(identity.clone(), rewound)];
+            let mut settle = vec![mode::settle(identity.clone(), rewound, self.view.mode().epoch)];
             // A restored database must be paused before anything acts on it.
             let published = std::mem::replace(&mut self.view, view);
-            if let Err(error) = self.write_batch(&mut connection, &mut settle).await {
+            if let Err(error) = self.write_batch(&mut connection, &mut settle, None).await {
                 self.view = published;
                 return Err(error);
             }
@@ -202,9 +156,20 @@ impl Writer {
     }
 
     async fn catch_up(&mut self, connection: &mut PgConnection) -> sqlx::Result<()> {
+        loop {
+            let batches = database::log_after(connection, self.view.revision).await?;
+            let last = batches.len() < database::LOG_PAGE;
+            self.follow(batches)?;
+            if last {
+                return Ok(());
+            }
+        }
+    }
+
+    fn follow(&mut self, batches: Vec<(i64, Vec<LogEntry>)>) -> sqlx::Result<()> {
         let kinds = &self.shared.kinds;
         let (mut view, mut changes) = (self.view.clone(), Vec::new());
-        for (first_revision, entries) in database::log_after(connection, view.revision).await? {
+        for (first_revision, entries) in batches {
             if first_revision != view.revision + 1 {
                 self.loaded_from = None;
                 return Err(sqlx::Error::Protocol("this replica fell behind the log".to_owned()));
@@ -230,9 +195,16 @@ impl Writer {
         Ok(())
     }
 
-    async fn write_batch(&mut self, connection: &mut PgConnection, jobs: &mut [Box<dyn Job>]) -> sqlx::Result<()> {
+    async fn write_batch(
+        &mut self,
+        connection: &mut PgConnection,
+        jobs: &mut Vec<Box<dyn Job>>,
+        waiting: Option<&mut Jobs>,
+    ) -> sqlx::Result<()> {
         sqlx::raw_sql(database::BEGIN_LOCKED).execute(&mut *connection).await?;
         self.catch_up(connection).await?;
+        // Whatever came while another replica had the lock need not wait for it again.
+        waiting.into_iter().for_each(|waiting| job::fill(jobs, waiting));
         let fenced = jobs.iter().any(|job| job.fence().is_some());
         let leased = if fenced { lease::held(connection, self.shared.replica).await? } else { Shards::default() };
         let fetched = self.fetch(connection, jobs).await?;

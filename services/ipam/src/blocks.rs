@@ -102,7 +102,7 @@ async fn insert(database: &mut PgConnection, allocations: &[&Allocation]) -> sql
     .map(drop)
 }
 
-/// The blocks that have the same space and the same `pool` column.
+/// Some blocks that have the same space and the same `pool` column.
 pub struct Group {
     pub project: String,
     pub space: String,
@@ -110,10 +110,15 @@ pub struct Group {
     pub cidrs: Vec<IpNet>,
 }
 
-/// Every block. Arrays load several times faster than as many rows.
+/// Every block. Arrays load several times faster than as many rows, and grouping 256 pages at a time keeps them short.
 pub fn by_pool(database: &mut PgConnection) -> BoxStream<'_, sqlx::Result<Group>> {
-    let statement =
-        "SELECT project, space, pool, array_agg(cidr::inet) FROM blocks WHERE allocation IS NOT NULL GROUP BY 1, 2, 3";
+    let statement = "
+        SELECT groups.*
+        FROM generate_series(0, pg_relation_size('blocks') / current_setting('block_size')::integer, 256) AS page,
+             LATERAL (SELECT project, space, pool, array_agg(cidr::inet) FROM blocks
+                      WHERE ctid >= format('(%s,0)', page)::tid AND ctid < format('(%s,0)', page + 256)::tid
+                        AND allocation IS NOT NULL
+                      GROUP BY 1, 2, 3) AS groups";
     let groups = sqlx::query_as(statement).fetch(database);
     groups.map_ok(|(project, space, pool, cidrs)| Group { project, space, pool, cidrs }).boxed()
 }

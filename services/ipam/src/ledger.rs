@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use async_trait::async_trait;
 use fairlead_proto::Kind;
+use fairlead_proto::internal::Mode;
 use fairlead_proto::labels::Labels;
 use fairlead_proto::v1::{AddressPool, Allocation};
 use fairlead_store::{Change, Index, View};
@@ -138,12 +139,18 @@ impl Space {
         }
     }
 
-    /// Cursors are not stored. Going on after the highest block keeps freed ones resting, until a pool has wrapped.
-    fn resume(&mut self, spans: [Vec<Span>; 2]) {
-        self.taken.families = spans.map(SpanSet::new);
-        for range in self.pools.iter_mut().flat_map(|pool| &mut pool.ranges) {
-            let highest = self.taken.of(range.family()).highest(Span::of(range.cidr));
-            range.origin = highest.map_or(0, |highest| highest.wrapping_add(1));
+    /// Sets the cursors, which are not stored. Going on after the highest block keeps freed ones resting.
+    ///
+    /// That is also where the blocks lie that were handed out after a backup. So a pool that is `in_doubt`
+    /// goes on halfway to its end, and comes to those last.
+    fn resume(&mut self, in_doubt: impl Fn(&str) -> bool) {
+        for pool in &mut self.pools {
+            for range in &mut pool.ranges {
+                let whole = Span::of(range.cidr);
+                let next = self.taken.of(range.family()).highest(whole).map_or(whole.first, |it| it.saturating_add(1));
+                range.origin = if in_doubt(&pool.name) { next.midpoint(whole.last).max(next) } else { next };
+                range.cursors.clear();
+            }
         }
     }
 
@@ -199,6 +206,12 @@ impl Ledger {
         self.edit(allocation::place(allocation), |space| space.note(allocation, event));
     }
 
+    fn resume(&mut self, in_doubt: impl Fn(&str, &str) -> bool) {
+        for (project, spaces) in &mut self.spaces {
+            spaces.values_mut().for_each(|space| space.resume(|pool| in_doubt(project, pool)));
+        }
+    }
+
     /// An allocation's blocks never change, so only its coming and going count.
     fn follow(&mut self, change: &Change, [came, went]: [Event; 2]) {
         match (change.before(), change.after()) {
@@ -214,26 +227,32 @@ impl Index for Ledger {
     async fn load(&mut self, database: &mut PgConnection, view: &View) -> sqlx::Result<()> {
         self.spaces.clear();
         view.list::<AddressPool>("").for_each(|pool| self.note_pool(None, Some(pool)));
-        let mut spans: HashMap<(String, String), [Vec<Span>; 2]> = HashMap::new();
         let mut groups = blocks::by_pool(database);
         while let Some(blocks::Group { project, space, pool, cidrs }) = groups.try_next().await? {
             self.edit(Place { project: &project, space: &space }, |space| {
                 if let Some(position) = pool.and_then(|pool| space.position(&pool).ok()) {
-                    space.pools[position].allocations = cidrs.len() as u32;
+                    space.pools[position].allocations += cidrs.len() as u32;
                 }
+                cidrs.into_iter().for_each(|it| space.taken.families[Family::of(it) as usize].insert(Span::of(it)));
             });
-            let spans = spans.entry((project, space)).or_default();
-            cidrs.into_iter().for_each(|cidr| spans[Family::of(cidr) as usize].push(Span::of(cidr)));
         }
-        for ((project, space), spans) in spans {
-            self.edit(Place { project: &project, space: &space }, |space| space.resume(spans));
-        }
+        // An allocation after the resume would have rewritten its pool's status.
+        let resumed = view.list::<Mode>("").find(|mode| mode.spec.epoch > 0).map_or(0, |mode| mode.metadata.revision);
+        self.resume(|project, pool| {
+            view.find::<AddressPool>(project, pool).is_some_and(|it| it.metadata.revision < resumed)
+        });
         Ok(())
     }
 
     fn observe(&mut self, change: &Change) {
         self.note_pool(change.before(), change.after());
         self.follow(change, [Event::Made, Event::Released]);
+        if let (Some(old), Some(new)) = (change.before::<Mode>(), change.after::<Mode>())
+            && !old.spec.restored.is_empty()
+            && new.spec.restored.is_empty()
+        {
+            self.resume(|_, _| true);
+        }
     }
 
     fn undo(&mut self, change: &Change) {

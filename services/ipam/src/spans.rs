@@ -103,7 +103,6 @@ impl SpanSet {
             }
             joins
         });
-        spans.shrink_to_fit();
         Self(spans.into_iter().map(|span| (span.first, span.last)).collect())
     }
 

@@ -4,22 +4,21 @@
 
 use std::collections::HashSet;
 use std::net::IpAddr;
-use std::time::Duration;
 
-use fairlead_cloud::{HOST, ObjectExt};
-use fairlead_proto::internal::ObjectType;
 use fairlead_proto::v1::{
     AddressPool, AddressPoolSpec, Allocation, AllocationSpec, ApplyBatchRequest, Finding, Network, PoolRange,
     allocation_service,
 };
 use fairlead_proto::{Kind, Result, fields};
 use fairlead_rpc::Client;
+use fairlead_store::Key;
 use ipnet::IpNet;
 
 use crate::context::{Context, OWNER};
+use crate::restore::KEEPER;
 
 /// On all that lbm keeps in ipam: the uid of the network that it belongs to, or `none`.
-const NETWORK_LABEL: &str = "fairlead.dev/network";
+pub(crate) const NETWORK_LABEL: &str = "fairlead.dev/network";
 
 /// The addresses of a subnet that no port may have: the network's, the router's and, in IPv4, the broadcast address.
 pub(crate) fn reserved(cidr: IpNet) -> Vec<IpAddr> {
@@ -33,7 +32,7 @@ fn pool_name(network: &Network) -> String {
     format!("network.{}", network.metadata.uid)
 }
 
-fn space(network: &Network) -> String {
+pub(crate) fn space(network: &Network) -> String {
     format!("fairlead:network/{}", network.metadata.uid)
 }
 
@@ -58,7 +57,7 @@ pub(crate) async fn delete_pool(context: &Context, network: &Network) -> Result<
     // Ports that a restored database had forgotten leave their imports behind.
     if context.store.view().mode().epoch > 0 {
         for stray in ipam.list::<Allocation>(&format!("{NETWORK_LABEL}={}", network.metadata.uid)).await? {
-            ipam.delete::<Allocation>(stray.name(), OWNER).await?;
+            ipam.delete::<Allocation>(stray.name(), &stray.metadata.owner).await?;
         }
     }
     Ok(ipam.delete::<AddressPool>(&pool_name(network), OWNER).await?.gone)
@@ -124,39 +123,6 @@ pub(crate) fn family(address: IpAddr) -> &'static str {
     if address.is_ipv6() { "IPv6" } else { "IPv4" }
 }
 
-/// While the database is a restored one, tells ipam again of the addresses that host ports have.
-pub(crate) async fn import_after_restores(context: Context) {
-    let mut imported = 0;
-    loop {
-        let view = context.store.view();
-        if view.is_restored() && view.mode().epoch != imported {
-            match import(&context).await {
-                Ok(()) => imported = view.mode().epoch,
-                Err(error) => tracing::warn!(%error, "cannot import the addresses in use yet"),
-            }
-        }
-        tokio::time::sleep(Duration::from_millis(500)).await;
-    }
-}
-
-async fn import(context: &Context) -> Result<()> {
-    let view = context.store.view();
-    for network in view.list::<Network>("").filter(|it| it.spec.cloud == HOST) {
-        for object in context.clouds.open(HOST, network.project())?.list(ObjectType::Port).await? {
-            let (port, mark) = (object.port(), context.clouds.mark(&object));
-            let Some(mark) = mark.filter(|_| port.network_id == network.status.id) else { continue };
-            let addresses: Vec<IpAddr> = port.fixed_ips.iter().filter_map(|it| it.address.parse().ok()).collect();
-            match Holder::new(context, network.project(), &mark.owner, &mark.slot).take(network, &addresses, &[]).await
-            {
-                // The backup gives the address to a port that has gone since, which keeps it taken just as well.
-                Err(error) if !error.is_transient() => tracing::info!(port = object.id, %error, "not imported"),
-                taken => drop(taken?),
-            }
-        }
-    }
-    Ok(())
-}
-
 /// Pools and allocations whose owner is gone.
 pub(crate) async fn findings(context: &Context) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
@@ -174,6 +140,13 @@ async fn orphans<K: Kind>(context: &Context) -> Result<Vec<Finding>> {
     let view = context.store.latest_view().await?;
     let uids: HashSet<_> = view.records().map(|it| it.metadata().uid.as_str()).collect();
     let mut findings = Vec::new();
+    for keeper in children.iter().filter(|it| it.name().starts_with(KEEPER)) {
+        findings.push(Finding {
+            subject: Key::of(keeper).to_string(),
+            problem: "it keeps an address of a cloud object that a restored database had forgotten".to_owned(),
+            remedy: "delete it once the object with that id is gone".to_owned(),
+        });
+    }
     for child in children.iter().filter(|it| it.metadata().owner == OWNER) {
         let owned = child.name().rsplit('.').next().is_some_and(|uid| uids.contains(uid));
         // It may have gone, with its owner, since it was listed.

@@ -7,6 +7,7 @@ mod firewalls;
 mod machine;
 mod network;
 mod ports;
+mod restore;
 
 use std::sync::Arc;
 
@@ -18,6 +19,7 @@ use fairlead_store::{Store, StoreArgs};
 
 use crate::balancing::Balancing;
 use crate::context::Context;
+use crate::restore::Recovery;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,18 +59,19 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let balancing = Balancing::start(&context, &mut router)?;
     context.store.reconcile(network::NetworkReconciler(context.clone()));
     context.store.reconcile(machine::MachineReconciler(context.clone()));
-    tokio::spawn(addresses::import_after_restores(context.clone()));
-    router.unary(system_service::DIAGNOSE, &(context.clone(), balancing), diagnose);
+    let recovery = Recovery::start(&context);
+    router.unary(system_service::DIAGNOSE, &(context.clone(), balancing, recovery), diagnose);
     context.args.serve.serve(router).await
 }
 
 async fn diagnose(
-    (context, balancing): (Context, Balancing),
+    (context, balancing, recovery): (Context, Balancing, Recovery),
     _: Caller,
     _: DiagnoseRequest,
 ) -> Result<DiagnoseResponse> {
+    let importing = recovery.finding();
     let (mut findings, addresses) = tokio::try_join!(context.clouds.findings(), addresses::findings(&context))?;
-    findings.extend(addresses);
+    findings.extend(importing.into_iter().chain(addresses));
     findings.extend(balancing.findings().await?);
     Ok(context.store.diagnosis(findings))
 }

@@ -4,10 +4,12 @@ mod faults;
 
 use std::collections::BTreeSet;
 
-use fairlead_proto::v1::{AddressPool, Allocation};
+use fairlead_proto::v1::{AddressPool, Allocation, Network, NetworkSpec, WatchRequest};
 use fairlead_proto::{Code, Error, Kind};
+use fairlead_rpc::Watched;
 use fairlead_tests::addresses::{batch, from_pool, import, pool};
-use fairlead_tests::{Stack, repository};
+use fairlead_tests::{Stack, eventually, repository};
+use futures::StreamExt;
 use futures::future::try_join_all;
 
 async fn cidrs(stack: &Stack, allocation: Allocation) -> String {
@@ -152,6 +154,19 @@ async fn shrinking_or_deleting_a_pool_in_use_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_network_takes_its_cidrs_from_a_pool_and_gives_them_back() {
+    let stack = Stack::start().await;
+    stack.client.apply(pool("tenants", &[("10.64.0.0/16", 8), ("fd00:64::/48", 64)])).await.unwrap();
+    stack.client.apply(Network::new("a", NetworkSpec { pool: "tenants".into(), ..Default::default() })).await.unwrap();
+    assert_eq!(stack.ready::<Network>("a").await.status.cidrs, ["10.64.0.0/24", "fd00:64::/64"]);
+    assert_eq!(usage(&stack, "tenants").await, "1 of 256");
+    stack.client.delete::<Network>("a", "").await.unwrap();
+    stack.gone::<Network>("a").await;
+    assert_eq!(usage(&stack, "tenants").await, "0 of 256");
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
 async fn bad_input_and_fairleads_own_spaces_are_refused() {
     let stack = Stack::start().await;
     let mut own = pool("own", &[("10.0.0.0/24", 0)]).owned_by("fairlead:test");
@@ -203,11 +218,10 @@ async fn allocations_at_once_through_two_replicas_differ_and_cost_no_pool_write_
     assert_eq!(replies.iter().map(|it| &it.status.cidrs).collect::<BTreeSet<_>>().len(), 16);
 
     batch(&stack.client, (0..500).map(|index| from_pool(format!("b{index}"), "pool"))).await.unwrap();
-    let request = Default::default();
-    let stored = fairlead_tests::eventually("the status follows unasked", async || {
-        use futures::StreamExt;
+    let request = WatchRequest::default();
+    let stored = eventually("the status follows unasked", async || {
         match stack.client.watch::<AddressPool>(&request).await?.next().await {
-            Some(Ok(fairlead_rpc::Watched::Put(pool))) if pool.status.used == "516" => Ok(pool),
+            Some(Ok(Watched::Put(pool))) if pool.status.used == "516" => Ok(pool),
             other => anyhow::bail!("{other:?}"),
         }
     });
