@@ -12,6 +12,7 @@ use fairlead_store::Task;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
+use crate::object::amended;
 use crate::project::STALE;
 use crate::{ObjectExt, ProjectCloud, claim, noun};
 
@@ -76,12 +77,35 @@ impl ProjectCloud {
                 _ => self.create(task, slot, wanted).await?,
             };
             tries += 1;
-            match self.update(&object, wanted).await {
+            match self.restore(task, slot, &object, wanted).await {
                 // The other writer may be a replica with the lease and a newer spec, in which case this write fails.
                 Err(error) if error.reason == STALE && tries < 3 => task.write(|_| Ok(())).await?,
                 updated => return updated,
             }
         }
+    }
+
+    /// As `update`, and puts back a mark that someone took out of the description. Without it, the object is anyone's.
+    async fn restore<K: Kind>(
+        &self,
+        task: &Task<K>,
+        slot: &str,
+        object: &Arc<Object>,
+        wanted: &Object,
+    ) -> Result<Arc<Object>> {
+        let described = !matches!(object.kind(), ObjectType::Server | ObjectType::ServerGroup);
+        match stored(task, slot).filter(|_| described && object.mark.is_none()) {
+            Some(claim) => {
+                let new = amended(object, wanted).unwrap_or_else(|| Object::clone(object));
+                self.overwrite(object, &Object { mark: Some(self.mark(&claim, claim.settled)), ..new }).await
+            }
+            None => self.update(object, wanted).await,
+        }
+    }
+
+    fn mark(&self, claim: &ClaimSpec, attempt: u64) -> Mark {
+        let (installation, project) = (self.clouds.0.installation.clone(), self.digest.clone());
+        Mark { installation, project, owner: claim.owner_uid.clone(), slot: claim.slot.clone(), attempt }
     }
 
     /// Deletes the slot's object, and returns once it is gone. An empty slot is no error.
@@ -158,13 +182,7 @@ impl ProjectCloud {
             (claim.attempt_time, claim.doubts, claim.released) = (Some(fairlead_proto::now()), claim.doubts + 1, false);
         };
         let claim = edit(task, &claim, begin).await?;
-        let mark = Mark {
-            installation: self.clouds.0.installation.clone(),
-            project: self.digest.clone(),
-            owner: owner.uid.clone(),
-            slot: slot.to_owned(),
-            attempt: claim.attempt,
-        };
+        let mark = self.mark(&claim, claim.attempt);
         let shelf = self.shelf(kind);
         match self.api.create(&self.project, &Object { mark: Some(mark), ..wanted.clone() }).await {
             Ok(object) => {

@@ -1,8 +1,14 @@
 //! Networks and machines, on the host cloud and in the OpenStack lab.
 
+mod balancers;
 mod contract;
+mod credentials;
+mod faults;
 mod host;
-mod openstack;
+mod machines;
+
+use fairlead_proto::{Kind, READY};
+use fairlead_tests::Stack;
 
 /// Manifests from one line each: `Kind name {spec}`.
 fn manifests(lines: &str) -> String {
@@ -14,12 +20,24 @@ fn manifests(lines: &str) -> String {
 }
 
 /// Waits until `Ready` is false for this reason, and gives its message.
-async fn blocked<K: fairlead_proto::Kind>(stack: &fairlead_tests::Stack, name: &str, reason: &str) -> String {
-    let ready = |it: &K| it.condition(fairlead_proto::READY).cloned().unwrap_or_default();
+async fn blocked<K: Kind>(stack: &Stack, name: &str, reason: &str) -> String {
+    let ready = |it: &K| it.condition(READY).cloned().unwrap_or_default();
     ready(&stack.wait_until(name, &format!("is blocked by {reason}"), |it| ready(it).reason == reason).await).message
 }
 
-async fn delete_all(stack: &fairlead_tests::Stack, yaml: &str) {
+async fn delete_all(stack: &Stack, yaml: &str) {
     stack.cli_with_input(&["delete", "-f", "-", "--wait"], yaml).await.ok();
     stack.assert_clean().await;
+}
+
+/// As `manifests`, in the cloud `lab`, and with its image and flavor where the kind has them.
+fn in_lab(lines: &str) -> String {
+    let add = |line: &str| match line.split_whitespace().next() {
+        Some("Machine" | "LoadBalancer") if !line.contains("flavor:") => {
+            line.replacen('{', "{cloud: lab, image: tiny, flavor: tiny, ", 1)
+        }
+        Some("AddressPool" | "FirewallRule") => line.to_owned(),
+        _ => line.replacen('{', "{cloud: lab, ", 1),
+    };
+    manifests(&lines.lines().map(add).collect::<Vec<_>>().join("\n"))
 }
