@@ -168,7 +168,10 @@ impl Bench {
             let rules = self.look().await?.security_group().rules.clone();
             let began = Instant::now();
             cloud.remove_rules("dev", &self.group, &[rules[rules.len() / 2].id.clone()]).await?;
-            let whole = async || Ok(ensure!(self.look().await?.security_group().rules.len() == rules.len()));
+            let whole = async || {
+                ensure!(self.look().await?.security_group().rules.len() == rules.len());
+                Ok(())
+            };
             eventually("the rule is back", whole).await;
             seconds.push(began.elapsed().as_secs_f64());
         }

@@ -7,7 +7,7 @@ use fairlead_cloud::{Claims, ObjectExt, ProjectCloud, object};
 use fairlead_proto::internal::object::Body;
 use fairlead_proto::internal::{Object, ObjectType, SecurityGroup};
 use fairlead_proto::v1::{Firewall, FirewallRule};
-use fairlead_proto::{Conditions, Error, Kind, READY, Result};
+use fairlead_proto::{Code, Conditions, Error, Kind, READY, Result};
 use fairlead_store::{Change, Key, Next, Reconciler, Task, View};
 
 use crate::kinds::{members_of, rules_of};
@@ -161,7 +161,7 @@ async fn sync_rules(task: &Task<Firewall>, cloud: &ProjectCloud, group: Arc<Obje
         }
         held = match &written {
             Ok(group) => read(group),
-            Err(error) if error.is_transient() => return Err(error.clone()),
+            Err(error) if error.is_transient() || error.code == Code::Internal => return Err(error.clone()),
             Err(_) => {
                 let gone = || Error::unavailable(format!("security group {id} has vanished"));
                 read(&*cloud.get(ObjectType::SecurityGroup, id).await?.ok_or_else(gone)?)

@@ -38,7 +38,7 @@ pub async fn sync(task: &Task<Firewall>, cloud: &ProjectCloud, clouds: &Clouds, 
     let ports = cloud.list_within(ObjectType::Port, age).await?;
     let servers =
         if targets.servers.is_empty() { Vec::new() } else { cloud.list_within(ObjectType::Server, age).await? };
-    let (wanted, problem) = resolve(&targets, &servers, &ports, &status.ports, |it| clouds.mark(it).is_some());
+    let (wanted, problem) = resolve(&targets, &servers, &ports, group, &status.ports, |it| clouds.mark(it).is_some());
     move_group(task, cloud, group, wanted).await?;
     problem.map_or(Ok(()), Err)
 }
@@ -52,6 +52,7 @@ fn resolve(
     targets: &FirewallTargets,
     servers: &[Arc<Object>],
     ports: &[Arc<Object>],
+    group: &str,
     attached: &[String],
     is_ours: impl Fn(&Object) -> bool,
 ) -> (BTreeSet<String>, Option<Error>) {
@@ -70,7 +71,7 @@ fn resolve(
             let trouble = match found {
                 [] => Some(("Missing", "does not exist")),
                 [_, _, ..] => Some(("Ambiguous", "is the name of several: give an id")),
-                _ if ports.iter().any(|port| is_ours(port)) => {
+                _ if ports.iter().any(|port| is_ours(port) && !has_group(port, group)) => {
                     Some(("Managed", "is Fairlead's own: name the Firewall in its Machine instead"))
                 }
                 _ if ports.is_empty() => Some(("NoPortSecurity", "has no port security, so no group applies to it")),
@@ -82,7 +83,7 @@ fn resolve(
                 let error = || Error::blocked(reason, format!("{} {name:?} {trouble}", noun(kind)));
                 problem.get_or_insert_with(|| error().at(format_args!("spec.targets.{}s[{position}]", noun(kind))));
             }
-            wanted.extend(ports.iter().map(|port| port.id.clone()));
+            wanted.extend(ports.iter().filter(|port| !is_ours(port)).map(|port| port.id.clone()));
         }
     }
     (wanted, problem)

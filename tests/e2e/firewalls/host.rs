@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use fairlead_cloud::{Cloud, HostCloud, ObjectExt};
 use fairlead_proto::internal::ObjectType;
-use fairlead_proto::v1::{Allow, Firewall, FirewallRule, FirewallSpec, SetPausedRequest, system_service};
+use fairlead_proto::v1::{Allow, Firewall, FirewallRule, FirewallSpec};
 use fairlead_proto::{Code, Kind, READY};
 use fairlead_tests::{PATIENCE, Stack, eventually};
 use futures::future::try_join_all;
@@ -86,14 +86,13 @@ async fn check_and_dry_run_name_rules_and_owners() {
     assert_eq!((blocked.code, &*blocked.stdout), (Some(1), "TCP 81 from 198.18.7.9 is blocked: no rule allows it\n"));
 
     // While paused, nothing repairs drift, so both `check` and `doctor` get to see it.
-    let pause = async |paused| site.stack.client.call(system_service::SET_PAUSED, &SetPausedRequest { paused }).await;
-    pause(true).await.unwrap();
+    site.pause(true).await;
     site.cloud.add_rules("dev", &site.group, &[cloud_rule(81)]).await.unwrap();
     let findings = site.stack.findings().await;
     let drift = findings.iter().find(|it| it.subject == "Firewall/dev/web").unwrap();
     assert!(drift.problem.contains("(TCP 81 from 198.18.7.0/24) admits what nobody asks for"), "{drift:?}");
     assert!(check("81").await.stdout.contains("but the cloud still admits it"));
-    pause(false).await.unwrap();
+    site.pause(false).await;
     site.await_ports(&[80], &[81]).await;
     site.stack.assert_clean().await;
 }
@@ -152,9 +151,10 @@ async fn many_owners_write_through_two_replicas_while_one_dies() {
         site.stack.restart(victim).await;
     }
     eventually("all are Ready", async || {
-        Ok(anyhow::ensure!(
+        anyhow::ensure!(
             client.list::<FirewallRule>("").await?.iter().filter(|it| it.is_ready()).count() == ports.len()
-        ))
+        );
+        Ok(())
     })
     .await;
     site.await_ports(&ports, &[1001]).await;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use anyhow::ensure;
 use fairlead_cloud::{Cloud, HostCloud, ObjectExt};
 use fairlead_proto::internal::{Object, ObjectType, SecurityRule};
-use fairlead_proto::v1::{Allow, Firewall, FirewallRule, FirewallRuleSpec, FirewallSpec, Machine};
+use fairlead_proto::v1::{
+    Allow, Firewall, FirewallRule, FirewallRuleSpec, FirewallSpec, Machine, SetPausedRequest, system_service,
+};
 use fairlead_proto::{Kind, READY};
 use fairlead_tests::{HostMachine, Stack, eventually};
 
@@ -134,6 +136,10 @@ impl Site {
 
     pub async fn rule_held_up(&self, name: &str, text: &str) -> String {
         self.held_up::<FirewallRule>(name, READY, text).await
+    }
+
+    pub async fn pause(&self, paused: bool) {
+        self.stack.client.call(system_service::SET_PAUSED, &SetPausedRequest { paused }).await.unwrap();
     }
 
     pub async fn look(&self, kind: ObjectType, id: &str) -> Option<Object> {

@@ -11,7 +11,7 @@ use super::site::{QUOTA, Site, admits, cloud_rule, rule, tcp};
 
 /// Declares each case as a test, on the site that `$start` makes.
 macro_rules! cases {
-    ($(#[$attribute:meta])* $start:expr) => {
+    ($start:expr $(, #[$attribute:meta])*) => {
         cases!(@each ($(#[$attribute])*) $start;
             spellings_of_the_same_rules_cause_no_write,
             a_new_port_opens_before_the_old_one_closes,
@@ -121,7 +121,8 @@ pub async fn drift_is_repaired_in_both_directions(site: &Site) {
     assert!(admits(&site.look(ObjectType::SecurityGroup, &id).await.unwrap().security_group().rules, 25));
     eventually("its peers follow", async || {
         let peers: Vec<_> = site.ingress().await.into_iter().map(|rule| rule.remote_group_id).collect();
-        Ok(anyhow::ensure!(peers == [&*id, &*id], "{peers:?}"))
+        anyhow::ensure!(peers == [&*id, &*id], "{peers:?}");
+        Ok(())
     })
     .await;
 }
@@ -224,7 +225,11 @@ pub async fn targets_gain_and_lose_the_group_and_keep_their_others(site: &Site) 
 
     let current = site.look(ObjectType::Port, &by_name.id).await.unwrap();
     site.cloud.update("dev", &current, &Object { revision: current.revision, ..by_name.clone() }).await.unwrap();
-    eventually("the group comes back", async || Ok(anyhow::ensure!(groups_of(site, &by_name).await == both))).await;
+    eventually("the group comes back", async || {
+        anyhow::ensure!(groups_of(site, &by_name).await == both);
+        Ok(())
+    })
+    .await;
 
     site.stack.client.delete::<Firewall>("extra", "").await.unwrap();
     site.stack.gone::<Firewall>("extra").await;

@@ -123,16 +123,14 @@ impl<'a> Plan<'a> {
         };
         match (step, error.code) {
             (Step::Add(_), Code::PermissionDenied) => self.stalled = Some(error),
-            (Step::Add(rules), Code::ResourceExhausted | Code::InvalidArgument | Code::NotFound) if rules.len() > 1 => {
-                self.batch = rules.len() / 2;
-            }
+            (Step::Add(rules), _) if rules.len() > 1 => self.batch = rules.len() / 2,
             (Step::Add(_), Code::ResourceExhausted) => self.stalled = Some(error),
-            (Step::Add(mut rules), Code::InvalidArgument | Code::NotFound) => {
+            (Step::Add(mut rules), _) => {
                 self.rejected.insert(rules.remove(0), error);
                 self.batch = usize::MAX;
             }
             (Step::Remove(_), Code::PermissionDenied) => self.stuck = Some(error),
-            _ => return Err(error),
+            (Step::Remove(_), _) => return Err(error),
         }
         Ok(())
     }
