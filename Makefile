@@ -5,7 +5,7 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(shell scripts/require --tools-path)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 CARGO_FLAGS := --workspace --locked
 
-.PHONY: run test test-labs bench lint dist docs build build-tests release
+.PHONY: run test test-labs bench lint dist machine-image docs build build-tests release
 
 ## Start a dev stack, and send requests through the quickstart's balancer.
 run: build
@@ -33,6 +33,10 @@ lint:
 ## A release archive, in dist/.
 dist: release
 	scripts/dist $(TARGET)/release dist
+
+## The image of balancer machines on OpenStack, in dist/. It needs root.
+machine-image: release
+	deploy/machine-image/build $(TARGET)/release/fairlead-agent dist/fairlead-agent.qcow2
 
 ## Write the generated files again: the reference pages and the chart's CRDs.
 docs:

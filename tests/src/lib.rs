@@ -11,6 +11,7 @@ mod processes;
 pub mod quickstart;
 mod run;
 mod stack;
+pub mod traffic;
 mod wait;
 
 pub use access::{Answer, samples};

@@ -45,6 +45,12 @@ pub struct Situation {
     pub mute: Vec<Tag>,
 }
 
+impl Situation {
+    fn new(group: Arc<Group>, indices: Indices, carrying: bool) -> Self {
+        Self { group, indices, loaded: false, copied_from: None, copied_to: None, carrying, mute: Vec::new() }
+    }
+}
+
 /// What the election tells the rest of the agent.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Standing {
@@ -97,15 +103,7 @@ impl Failover {
     /// `holding` says that the machine already answers for the addresses.
     pub fn start(group: Arc<Group>, indices: Indices, holding: bool) -> Result<Arc<Self>> {
         let election = Election::new(group.clone(), holding);
-        let situation = Situation {
-            group,
-            indices,
-            loaded: false,
-            copied_from: None,
-            copied_to: None,
-            carrying: holding,
-            mute: vec![],
-        };
+        let situation = Situation::new(group, indices, holding);
         let failover = Arc::new(Self {
             standing: watch::Sender::new(election.standing(&situation)),
             situation: situation.into(),

@@ -1,0 +1,89 @@
+//! Changes that move the addresses on purpose, and must fail no request.
+
+use std::net::SocketAddr;
+
+use anyhow::ensure;
+use fairlead_proto::v1::Machine;
+use fairlead_tests::eventually;
+use fairlead_tests::traffic::{Shape, Traffic};
+
+use super::{Group, Scene, status};
+
+fn proxied(group: &Group) -> Vec<SocketAddr> {
+    group.addresses.iter().map(|address| SocketAddr::new(address.ip(), 81)).collect()
+}
+
+/// New connections to every TCP listener.
+async fn churn(scene: &Scene, group: &Group) -> Traffic {
+    Traffic::start(&scene.client, &[group.addresses.clone(), proxied(group)].concat(), &[Shape::Connections]).await
+}
+
+/// Waits until the machine has given up the addresses, but not its connections.
+async fn is_draining(scene: &Scene, group: &Group, index: usize, traffic: &Traffic) {
+    eventually("it has handed over", async || {
+        let status = status(&group.machines[index]).await?;
+        ensure!(status.contains("standby, retiring\n"), "{status}");
+        Ok(())
+    })
+    .await;
+    // For longer than its successor would otherwise wait before it resets what it does not know.
+    traffic.goes_on_for(350).await;
+    assert!(scene.stack.client.get::<Machine>(&group.names[index]).await.unwrap().is_some());
+}
+
+#[tokio::test]
+async fn a_failover_a_roll_and_a_scale_down_fail_no_request() {
+    let scene = Scene::start().await;
+    let group = scene.serve(3).await;
+    let lasting = Traffic::start(&scene.client, &group.addresses, &Shape::LASTING).await;
+    let churn = churn(&scene, &group).await;
+
+    for _ in 0..2 {
+        let (before, changes) = (group.settled().await, group.role_changes());
+        scene.stack.cli(&["failover", "web"]).await.ok();
+        assert_ne!(group.settled().await, before);
+        assert_eq!(group.role_changes(), changes + 2, "the addresses moved more than once");
+        tokio::join!(lasting.goes_on(), churn.goes_on());
+    }
+    scene.apply("back", "replicas: 3, advertMilliseconds: 60, flavor: larger").await;
+    let rolled = scene.group_of(3, &group.names).await;
+    tokio::join!(lasting.goes_on(), churn.goes_on());
+
+    let active = rolled.names[rolled.settled().await].clone();
+    scene.apply("back", "replicas: 1, advertMilliseconds: 60, flavor: larger").await;
+    assert_eq!(scene.group_of(1, &[]).await.names, [active]);
+    tokio::join!(lasting.goes_on(), churn.goes_on());
+    scene.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn proxied_connections_drain_on_the_machine_that_is_replaced() {
+    let scene = Scene::start().await;
+    let group = scene.serve(1).await;
+    let lasting = Traffic::start(&scene.client, &proxied(&group), &[Shape::Requests, Shape::Download]).await;
+    let churn = churn(&scene, &group).await;
+
+    scene.stack.cli(&["replace", &group.names[0]]).await.ok();
+    is_draining(&scene, &group, 0, &lasting).await;
+    drop(lasting);
+    scene.group_of(1, &group.names).await;
+    churn.goes_on().await;
+    scene.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_move_to_another_network_fails_no_request_and_drains_the_old_one() {
+    let scene = Scene::start().await;
+    let group = scene.serve(2).await;
+    let lasting = Traffic::start(&scene.client, &group.addresses, &[Shape::Requests, Shape::Download]).await;
+    let churn = churn(&scene, &group).await;
+    let active = group.settled().await;
+
+    scene.apply("other", "").await;
+    is_draining(&scene, &group, active, &lasting).await;
+    drop(lasting);
+    let moved = scene.group_of(2, &group.names).await;
+    churn.goes_on().await;
+    Traffic::start(&scene.client, &moved.addresses, &Shape::LASTING).await;
+    scene.stack.assert_clean().await;
+}
