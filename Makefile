@@ -40,7 +40,7 @@ machine-image: release
 
 ## Write the generated files again: the reference pages and the chart's CRDs.
 docs:
-	UPDATE_DOCS=1 $(MAKE) test TEST='docs:: generated'
+	UPDATE_DOCS=1 $(MAKE) test TEST=is_generated
 
 build:
 	@scripts/require build run

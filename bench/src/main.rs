@@ -5,6 +5,7 @@ mod balancers;
 mod dataplane;
 mod firewalls;
 mod gateway;
+mod host;
 mod kube;
 mod openstack;
 mod report;
@@ -26,6 +27,7 @@ enum Benchmark {
     Balancers,
     Dataplane,
     Gateway,
+    Host,
     Openstack,
     Kube,
 }
@@ -42,6 +44,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Balancers => balancers::run(part).await,
             Benchmark::Dataplane => dataplane::run(part).await,
             Benchmark::Gateway => gateway::run(part).await,
+            Benchmark::Host => host::run(part).await,
             Benchmark::Openstack => openstack::run(part).await,
             Benchmark::Kube => kube::run(part).await,
         }?;

@@ -4,13 +4,14 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use fairlead_proto::Code;
 use fairlead_proto::internal::{AllowedAddress, ObjectType, SecurityRule, ServerState};
 use fairlead_tests::host_cloud::{HostCloud, network, port, tcp};
 use fairlead_tests::{HostMachine, Stack, eventually};
+use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, socket_with};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 const CIDRS: [&str; 2] = ["198.18.1.0/24", "fd00:1::/64"];
@@ -105,6 +106,61 @@ async fn a_port_sends_only_from_its_own_and_its_allowed_addresses() {
 }
 
 #[tokio::test]
+async fn a_port_keeps_its_own_state_and_knows_protocols_by_number() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let (net, pair) = (cloud.create("net", network(&CIDRS, "")).await, cloud.group("pair").await);
+    let moving: SocketAddr = "198.18.1.99:5000".parse().unwrap();
+    for (name, address) in [("active", "198.18.1.11"), ("standby", "198.18.1.12")] {
+        let ports = cloud.machine(name, "idle", [port(&net, &[address], Some(&[&pair]))]).await.1;
+        let allowed = AllowedAddress { address: moving.ip().to_string(), mac: String::new() };
+        cloud.edit_port(&ports[0], |port| port.allowed_addresses = vec![allowed]).await.unwrap();
+    }
+    cloud.machine("backend", "idle", [port(&net, &WEB, None)]).await;
+    let [active, standby, backend] = ["active", "standby", "backend"].map(|name| stack.machine(name));
+    let address =
+        async |machine, verb| stack.exec(machine, &["ip", "address", verb, "198.18.1.99", "dev", "eth0"]).await;
+    let far = backend.udp(echo(WEB[0]));
+    let arrives = async |near: &UdpSocket| {
+        far.send_to(b"reply", moving).await.unwrap();
+        !is_dropped(near.recv(&mut [0; 8])).await
+    };
+
+    address("active", "add").await.ok();
+    let near = active.udp(moving);
+    near.send_to(b"request", echo(WEB[0])).await.unwrap();
+    far.recv(&mut [0; 8]).await.unwrap();
+    eventually("the reply arrives", async || arrives(&near).await.then_some(()).context("it is lost")).await;
+    address("active", "delete").await.ok();
+    address("standby", "add").await.ok();
+    stack.exec("backend", &["ip", "neighbour", "flush", "all"]).await.ok();
+    let near = standby.udp(moving);
+    assert!(!arrives(&near).await, "the standby's port has seen no request");
+    cloud.add_rules(&pair, vec![SecurityRule { protocol: Some(17), ..tcp(5000) }]).await.unwrap();
+    eventually("the reply arrives", async || arrives(&near).await.then_some(()).context("it is lost")).await;
+
+    let vrrp = SecurityRule { protocol: Some(112), remote_group_id: pair.id.clone(), ..SecurityRule::default() };
+    let echo_request = SecurityRule { protocol: Some(1), port_min: Some(8), ..SecurityRule::default() };
+    // An echo request with no data, and its checksum.
+    let packet = [8, 0, 0xf7, 0xff, 0, 0, 0, 0];
+    for rule in [vrrp, echo_request] {
+        let protocol = Protocol::from_raw(rule.protocol.unwrap().try_into().unwrap());
+        let [sender, receiver] = [&active, &standby].map(|machine| {
+            let raw = || socket_with(AddressFamily::INET, SocketType::RAW, SocketFlags::NONBLOCK, Some(protocol));
+            UdpSocket::from_std(machine.enter(raw).unwrap().into()).unwrap()
+        });
+        let crosses = async || {
+            sender.send_to(&packet, echo("198.18.1.12")).await.unwrap();
+            (!is_dropped(receiver.recv(&mut [0; 64])).await).then_some(()).context("it is lost")
+        };
+        assert!(crosses().await.is_err());
+        cloud.add_rules(&pair, vec![rule]).await.unwrap();
+        eventually("the protocol passes", crosses).await;
+    }
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
 async fn a_large_group_changes_by_single_rules() {
     let stack = Stack::builder().env("FAIRLEAD_RULE_QUOTA", "2003").start().await;
     let cloud = HostCloud::of(&stack);
@@ -194,7 +250,9 @@ async fn machines_outlive_the_service_and_come_back_after_down_and_up() {
     assert_eq!(std::fs::read_to_string(client.disk().join("note")).unwrap(), "kept");
 
     let disk = stack.machine("web").disk();
-    cloud.delete(ObjectType::Server, &server).await.unwrap();
+    assert!(stack.cli(&["dev", "discard", &server.id, "unknown"]).await.failed().contains("no object"));
+    assert!(disk.exists());
+    stack.cli(&["dev", "discard", &server.id]).await.ok();
     assert!(!disk.exists());
     stack.assert_clean().await;
 }

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use fairlead_proto::Kind;
 use fairlead_proto::internal::{ListObjectsRequest, Object, ObjectType, host_service};
 use fairlead_proto::v1::{AddressPool, Allocation, Firewall, LoadBalancer, Machine, Network};
-use fairlead_tests::{PATIENCE, Ports, Stack, binary, quickstart, repository, run};
+use fairlead_tests::{Finally, PATIENCE, Ports, Stack, binary, quickstart, repository, run};
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -107,7 +107,6 @@ async fn traffic_goes_on_without_the_control_plane_which_then_changes_nothing() 
     stack.assert_clean().await;
 }
 
-/// Takes the stack down, however the test ends.
 struct OrdinaryUser {
     home: tempfile::TempDir,
     ports: Ports,
@@ -124,15 +123,11 @@ impl OrdinaryUser {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).arg(self.home.path().join("fairlead")).current_dir(self.home.path());
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.home.path());
-        command.env("FAIRLEAD_DEV_PORT", self.ports.first.to_string()).kill_on_drop(true);
         command
-    }
-}
-
-impl Drop for OrdinaryUser {
-    fn drop(&mut self) {
-        let down = self.fairlead().args(["dev", "down", "--wipe"]).as_std_mut().output();
-        assert!(down.is_ok_and(|down| down.status.success()) || std::thread::panicking());
+            .env("XDG_STATE_HOME", self.home.path())
+            .env("FAIRLEAD_DEV_PORT", self.ports.first.to_string())
+            .kill_on_drop(true);
+        command
     }
 }
 
@@ -143,6 +138,7 @@ async fn an_ordinary_user_runs_the_quickstart() {
     // A file that this process had written could still be open in a child that another test is starting.
     let files = [binary("fairlead"), binary("fairlead-agent"), repository("examples/quickstart.yaml")];
     run(Command::new("install").args(files).arg(user.home.path()), "").await.ok();
+    let _down = Finally::run(user.fairlead().args(["dev", "down", "--wipe"]).as_std());
     let fairlead = async |words: &[&str]| run(user.fairlead().args(words), "").await;
 
     fairlead(&["dev", "up"]).await.ok();

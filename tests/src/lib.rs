@@ -3,6 +3,7 @@
 
 mod access;
 pub mod addresses;
+mod finally;
 pub mod host_cloud;
 pub mod kube;
 mod machine;
@@ -15,6 +16,7 @@ pub mod traffic;
 mod wait;
 
 pub use access::{Answer, samples};
+pub use finally::Finally;
 pub use machine::HostMachine;
 pub use run::{Ran, binary, repository, run};
 pub use stack::{Ports, Stack, StackBuilder};

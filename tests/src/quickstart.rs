@@ -9,7 +9,7 @@ use crate::{Ran, eventually};
 /// Applies the quickstart from `file` with the `fairlead` that the closure runs. Gives the
 /// balancer's address, once both web servers have answered through it.
 pub async fn pass(file: &str, fairlead: impl AsyncFn(&[&str]) -> Ran) -> String {
-    fairlead(&["apply", "-f", file, "--wait"]).await.ok();
+    fairlead(&["apply", "-f", file, "--wait", "--timeout=90s"]).await.ok();
     let balancer = fairlead(&["get", "loadbalancer", "web", "-o", "json"]).await.ok();
     let balancer: Value = serde_json::from_str(&balancer).expect("the CLI prints JSON");
     let address = balancer["status"]["addresses"][0].as_str().expect("the balancer has an address").to_owned();

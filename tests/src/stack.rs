@@ -3,9 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
 
 use anyhow::Context;
 use fairlead_proto::v1::{DiagnoseRequest, Finding, system_service};
@@ -17,7 +15,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::Command;
 
-use crate::{PATIENCE, Ran, binary, eventually, run};
+use crate::{Finally, PATIENCE, Ran, binary, eventually, run};
 
 /// A block of free loopback ports that no other test takes while this value lives.
 pub struct Ports {
@@ -67,12 +65,10 @@ impl StackBuilder {
     pub async fn start(self) -> Stack {
         let scratch = tempfile::Builder::new().prefix("fairlead-test-").tempdir().expect("a temporary folder");
         let folder = scratch.path().join("stack");
-        // A process of its own takes the stack down, so that this happens even if the test is killed.
-        let mut janitor = std::process::Command::new("sh");
-        janitor.args(["-c", r#"read -r _; "$0" dev down --wipe && rm -rf "$1""#]);
-        janitor.arg(binary("fairlead")).arg(scratch.path()).env("FAIRLEAD_DEV_DIR", &folder).process_group(0);
-        let janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().expect("sh runs");
-        let site = Site { janitor, scratch, folder, ports: Ports::claim(), environment: self.environment };
+        let mut down = std::process::Command::new("sh");
+        down.args(["-c", r#""$0" dev down --wipe && rm -rf "$1""#]).arg(binary("fairlead")).arg(scratch.path());
+        let _down = Finally::run(down.env("FAIRLEAD_DEV_DIR", &folder));
+        let site = Site { _down, scratch, folder, ports: Ports::claim(), environment: self.environment };
         run(site.up().args(self.flags), "").await.ok();
 
         let settings = fs::read(site.folder.join("stack.json")).expect("the stack has settings");
@@ -87,7 +83,7 @@ impl StackBuilder {
 
 /// Where a stack runs. Dropping it removes the stack, after showing its logs if the test failed.
 struct Site {
-    janitor: Child,
+    _down: Finally,
     scratch: TempDir,
     folder: PathBuf,
     ports: Ports,
@@ -131,9 +127,6 @@ impl Drop for Site {
         if std::thread::panicking() {
             self.show_logs();
         }
-        // Waiting closes its input.
-        let cleaned = self.janitor.wait().is_ok_and(|status| status.success());
-        assert!(cleaned || std::thread::panicking(), "the stack in {} did not go down", self.folder.display());
     }
 }
 

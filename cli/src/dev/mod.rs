@@ -1,5 +1,6 @@
 //! A whole stack on this machine.
 
+mod discard;
 mod exec;
 mod folder;
 mod forward;
@@ -43,6 +44,8 @@ pub enum Command {
         /// A TCP listener's port, as PORT, LOCAL:PORT, or :PORT for any free local one
         port: forward::Ports,
     },
+    /// Delete objects in the host cloud that no resource owns, such as those that a restored database has forgotten
+    Discard(discard::Discard),
     /// The first process of a machine, which the host service starts
     #[command(hide = true)]
     Init { sandbox: String },
@@ -61,6 +64,7 @@ impl Command {
                 folder.host().fabric().join_users()?;
                 crate::block_on(forward::run(&folder, &client, &balancer, port))?;
             }
+            Self::Discard(discard) => crate::block_on(discard.run())?,
             Self::Init { sandbox: _ } => match fairlead_host::init::run()? {},
             Self::Env => {
                 let Endpoint { address, ca, token } = Folder::locate()?.endpoint()?;

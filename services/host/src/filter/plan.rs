@@ -133,3 +133,37 @@ impl Steps {
         transactions
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Draft;
+    use crate::model::tests::tcp;
+
+    #[test]
+    fn one_more_rule_is_one_short_transaction_however_large_the_cloud() {
+        let mut cloud = Draft::empty();
+        let (network, group) = (cloud.network("10.0.0.0/24", "").unwrap(), cloud.group());
+        cloud.add_rules(&group, (1..5000).map(|port| tcp(port, port)).collect()).unwrap();
+        for last in 1..100 {
+            let port = cloud.port(&network, &format!("10.0.0.{last}"), &[&group]).unwrap();
+            cloud.server(&[&port]).unwrap();
+        }
+        let (mut loaded, first) = Loaded::replacing(&[], &cloud.world, 1);
+        assert!(first.iter().all(|transaction| transaction.len() <= TRANSACTION_BYTES));
+        assert!(loaded.advance(&cloud.world).is_empty());
+
+        cloud.add_rules(&group, vec![tcp(6000, 6000)]).unwrap();
+        let transactions = loaded.advance(&cloud.world);
+        assert!(matches!(&transactions[..], [only] if only.contains("dport 6000 ")), "{transactions:?}");
+    }
+
+    #[test]
+    fn a_port_that_is_on_no_server_costs_nothing() {
+        let mut cloud = Draft::empty();
+        let (mut loaded, _) = Loaded::replacing(&[], &cloud.world, 1);
+        let (network, group) = (cloud.network("10.0.0.0/24", "").unwrap(), cloud.group());
+        cloud.port(&network, "10.0.0.5", &[&group]).unwrap();
+        assert!(loaded.advance(&cloud.world).is_empty());
+    }
+}

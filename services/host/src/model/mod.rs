@@ -6,6 +6,8 @@ mod networks;
 mod ports;
 mod rule;
 mod servers;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::ops::Deref;
 use std::sync::Arc;

@@ -51,13 +51,14 @@ impl Wiring {
     /// Takes over the fabric and its machines if it still runs, and else starts one.
     pub(crate) fn open(state: State, gateway: String) -> anyhow::Result<Self> {
         let (launcher, fabric) = (Launcher::new()?, state.fabric());
-        let is_new = fabric.init().is_none();
-        if is_new {
+        if fabric.init().is_none() {
+            // Every machine boots anew, even if the service stops again before it gets that far.
+            state.sandboxes().iter().for_each(|sandbox| _ = fs::remove_file(sandbox.folder().join(Sandbox::WIRED)));
             launcher.start(&fabric, &Guest::new("", "fabric", Image::Fabric))?.booted(&fabric)?;
         }
         let (mut running, mut report) = (BTreeMap::new(), Report::default());
         for sandbox in state.sandboxes().iter().filter(|sandbox| sandbox.id() != fabric.id()) {
-            let script = fs::read_to_string(sandbox.folder().join(Sandbox::WIRED)).ok().filter(|_| !is_new);
+            let script = fs::read_to_string(sandbox.folder().join(Sandbox::WIRED)).ok();
             match (sandbox.init(), script) {
                 (Some(init), Some(script)) => {
                     running.insert(sandbox.id(), Running::adopted(init, script));
