@@ -169,7 +169,7 @@ async fn follow(api: kube::Api<DynamicObject>, plural: &str, sink: Arc<dyn Sink>
                 if !unserved {
                     tracing::warn!(%error, "cannot watch {plural}");
                 } else if *state.borrow() == State::Reading {
-                    tracing::info!("the cluster does not serve {plural} yet");
+                    tracing::info!("the cluster does not serve {plural}: see `fairlead crds`");
                     state.send_replace(State::Unserved);
                 }
                 tokio::time::sleep(RETRY).await;

@@ -60,7 +60,7 @@ async fn a_block_that_a_node_holds_is_never_handed_out_again() {
     lab.patch(&format!("{NODES}/holder"), json!({"metadata": {"finalizers": ["example.com/hold"]}})).await;
     lab.kubectl("delete node holder twin-1 --wait=false").await.ok();
     assert_eq!(stack.ready::<Allocation>("one.pods.twin-2").await.status.cidrs, ["10.1.1.0/24"]);
-    assert_eq!(lab.get(&format!("{NODES}/waiting")).await.unwrap()["spec"], json!({}));
+    assert_eq!(lab.get(&format!("{NODES}/waiting")).await.unwrap()["spec"]["podCIDRs"], Value::Null);
     lab.patch(&format!("{NODES}/holder"), json!({"metadata": {"finalizers": null}})).await;
     assert_eq!(cidrs(&lab, "waiting").await, json!(["10.1.0.0/24"]));
 

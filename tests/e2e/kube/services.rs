@@ -6,9 +6,9 @@ use anyhow::ensure;
 use fairlead_proto::v1::{Allocation, LoadBalancer};
 use fairlead_tests::kube::{KubeLab, node, service};
 use fairlead_tests::{Stack, eventually, run};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{NODES, SERVICES, address};
+use super::{NODES, SERVICES, address, slice};
 
 const FLAGS: &str = "--cluster-id one --network nodes --allow-network storage";
 const WORLD: &str = r#"
@@ -30,14 +30,6 @@ async fn world() -> (KubeLab, Stack) {
     let (lab, stack) = tokio::join!(KubeLab::api_server(), Stack::start());
     stack.apply_ready(WORLD).await;
     (lab, stack)
-}
-
-fn slice(service: &str, endpoints: Value) -> Value {
-    json!({
-        "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4",
-        "metadata": {"name": service, "labels": {"kubernetes.io/service-name": service}},
-        "ports": [{"name": "", "port": 8080}], "endpoints": endpoints,
-    })
 }
 
 async fn endpoints_become(stack: &Stack, service: &str, expected: &[&str]) -> LoadBalancer {

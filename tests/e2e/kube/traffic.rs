@@ -12,6 +12,7 @@ use serde_json::json;
 use super::{SERVICES, address};
 
 /// Its pods answer with their name, and go on serving for a moment when they are told to stop.
+/// busybox has no UDP server, so they borrow the host's Perl.
 const DEPLOYMENT: &str = r#"
 apiVersion: apps/v1
 kind: Deployment
@@ -24,10 +25,22 @@ spec:
     metadata: {labels: {app: web}}
     spec:
       terminationGracePeriodSeconds: 6
+      volumes: [{name: usr, hostPath: {path: /usr}}]
       containers:
         - name: web
           image: lab/busybox:1
-          command: [sh, -c, "hostname >index.html; nc -lku -p 8080 -e hostname & exec httpd -f -p 8080"]
+          command:
+            - sh
+            - -c
+            - |
+              hostname >index.html
+              /usr/bin/perl -MIO::Socket::INET -e '$s = IO::Socket::INET->new(Proto => "udp", LocalPort => 8080);
+                $s->send($ENV{HOSTNAME}) while $s->recv($_, 99)' &
+              exec httpd -f -p 8080
+          volumeMounts:
+            - {name: usr, mountPath: /usr, readOnly: true}
+            - {name: usr, mountPath: /lib, subPath: lib, readOnly: true}
+            - {name: usr, mountPath: /lib64, subPath: lib64, readOnly: true}
           ports: [{containerPort: 8080}, {containerPort: 8080, protocol: UDP}]
           readinessProbe: {httpGet: {port: 8080}, periodSeconds: 1, timeoutSeconds: 5}
           lifecycle: {preStop: {sleep: {seconds: 5}}}
