@@ -14,7 +14,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::process::Command;
 
-use crate::report::{Target, figure, median, wanted};
+use crate::report::{Target, figure, median, ratio, wanted};
 
 const CLIENTS: usize = 64;
 const BATCH: usize = 100;
@@ -99,15 +99,8 @@ impl Site {
     }
 
     fn resident_mib(&self) -> anyhow::Result<f64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.stack.pid("ipam")))?;
-        let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"));
-        Ok(kib.context("no VmRSS")?.parse::<f64>()? / 1024.0)
+        fairlead_tests::usage::resident_mib(self.stack.pid("ipam"))
     }
-}
-
-/// The median of the rounds' ratios.
-fn ratio(ours: &[f64], theirs: &[f64]) -> f64 {
-    median(&ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect::<Vec<_>>())
 }
 
 async fn beside_insert() -> anyhow::Result<()> {

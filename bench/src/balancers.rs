@@ -9,10 +9,11 @@ use fairlead_proto::v1::{
     AdditionalNetwork, DefaultNetwork, Endpoint, Listener, LoadBalancer, LoadBalancerSpec, WatchRequest,
 };
 use fairlead_rpc::Watched;
+use fairlead_tests::usage::{cpu_time, resident_mib};
 use fairlead_tests::{HostMachine, PATIENCE, Stack, eventually_within};
 use futures::{StreamExt, TryStreamExt};
 
-use crate::report::{Target, figure, median, percentile, wanted};
+use crate::report::{Target, figure, median, milliseconds, percentile, wanted};
 
 const BACKENDS: [(&str, &str); 2] = [("web-1", "198.19.0.11"), ("web-2", "198.19.0.12")];
 /// How many single-stack balancers fit a group.
@@ -183,24 +184,4 @@ fn balancer(name: &str, backend: usize) -> LoadBalancer {
 
 fn address(balancer: &LoadBalancer) -> anyhow::Result<SocketAddr> {
     Ok(SocketAddr::new(balancer.status.addresses.first().context("it has no address")?.parse()?, 80))
-}
-
-fn milliseconds(since: Instant) -> f64 {
-    since.elapsed().as_secs_f64() * 1e3
-}
-
-/// Of all of the process's threads.
-fn cpu_time(pid: u32) -> anyhow::Result<Duration> {
-    let mut nanoseconds = 0;
-    for thread in std::fs::read_dir(format!("/proc/{pid}/task"))? {
-        let times = std::fs::read_to_string(thread?.path().join("schedstat"))?;
-        nanoseconds += times.split(' ').next().unwrap_or_default().parse::<u64>()?;
-    }
-    Ok(Duration::from_nanos(nanoseconds))
-}
-
-fn resident_mib(pid: u32) -> anyhow::Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
-    Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use fairlead_proto::v1::{AddressPool, ProjectSpec};
 use fairlead_rpc::Client;
 use fairlead_tests::Stack;
 use fairlead_tests::addresses::{from_pool, pool};
+use fairlead_tests::usage::resident_mib;
 use futures::future::try_join_all;
 use tokio::task::JoinSet;
 
@@ -77,7 +78,7 @@ impl Call {
 
 async fn beside_direct() -> anyhow::Result<()> {
     let (stack, token) = start().await?;
-    figure("gateway, idle", resident_mib(&stack)?, "MiB", Target::AtMost(30.0));
+    figure("gateway, idle", resident_mib(stack.pid("gateway"))?, "MiB", Target::AtMost(30.0));
     let (direct, through) = (stack.direct("ipam").in_project("dev"), stack.dial("gateway", &token));
     for call in [Call::Get, Call::Apply] {
         call.rate(&through).await?;
@@ -91,12 +92,6 @@ async fn beside_direct() -> anyhow::Result<()> {
         figure(&format!("{call:?}, gateway against direct"), middle(|it| it.1 / it.0), "x", Target::AtLeast(0.6));
     }
     Ok(())
-}
-
-fn resident_mib(stack: &Stack) -> anyhow::Result<f64> {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", stack.pid("gateway")))?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"));
-    Ok(kib.context("no VmRSS")?.parse::<f64>()? / 1024.0)
 }
 
 /// Sends calls on a schedule, however they are answered, and prints what came of them.
@@ -120,11 +115,11 @@ async fn offer(title: &str, stack: &Stack, client: Client, per_second: f64) -> a
             }
         }
         if started.elapsed().as_secs() > memory.len() as u64 {
-            memory.push(resident_mib(stack)?);
+            memory.push(resident_mib(stack.pid("gateway"))?);
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    let last = resident_mib(stack)?;
+    let last = resident_mib(stack.pid("gateway"))?;
     figure(&format!("{title}: refused"), refusals.len() as f64 / OVERLOAD.as_secs_f64(), "/s", Target::None);
     figure(&format!("{title}: refusal, median"), median(&refusals), "ms", Target::None);
     figure(&format!("{title}: refusal, 99th percentile"), percentile(&refusals, 0.99), "ms", Target::AtMost(50.0));

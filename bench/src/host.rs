@@ -5,14 +5,10 @@ use std::time::Instant;
 use fairlead_tests::Stack;
 use fairlead_tests::host_cloud::{HostCloud, network, port, tcp};
 
-use crate::report::{Target, figure, median};
+use crate::report::{Target, figure, median, milliseconds};
 
 const MACHINES: u32 = 200;
 const CHANGES: u32 = 50;
-
-fn milliseconds(since: Instant) -> f64 {
-    since.elapsed().as_secs_f64() * 1e3
-}
 
 pub async fn run(_: Option<&str>) -> anyhow::Result<()> {
     let stack = Stack::start().await;

@@ -165,13 +165,7 @@ async fn memory() -> anyhow::Result<()> {
     lab.field(&format!("{NODES}/worker-5000.cluster.example.com"), "/spec/podCIDR").await;
     ensure!(stack.client.list::<Allocation>("kube.fairlead.dev/cluster").await?.len() == 5001);
 
-    let status = std::fs::read_to_string(format!("/proc/{}/status", shim.process.id().context("the shim has ended")?))?;
-    let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-    figure(
-        "5,000 Nodes: the shim's peak memory",
-        kib.context("no VmHWM")?.parse::<f64>()? / 1024.0,
-        "MiB",
-        Target::AtMost(60.0),
-    );
+    let peak = fairlead_tests::usage::peak_mib(shim.process.id().context("the shim has ended")?)?;
+    figure("5,000 Nodes: the shim's peak memory", peak, "MiB", Target::AtMost(60.0));
     Ok(())
 }

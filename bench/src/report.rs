@@ -32,3 +32,12 @@ pub fn percentile(samples: &[f64], fraction: f64) -> f64 {
 pub fn median(samples: &[f64]) -> f64 {
     percentile(samples, 0.5)
 }
+
+/// The median of the rounds' ratios.
+pub fn ratio(ours: &[f64], theirs: &[f64]) -> f64 {
+    median(&ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect::<Vec<_>>())
+}
+
+pub fn milliseconds(since: std::time::Instant) -> f64 {
+    since.elapsed().as_secs_f64() * 1e3
+}

@@ -48,6 +48,11 @@ pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/desc
 pub static DESCRIPTORS: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTOR_SET).expect("the build script decoded the same bytes"));
 
+/// The time since then, and zero for the future.
+pub fn age(time: Option<Timestamp>) -> Option<std::time::Duration> {
+    std::time::SystemTime::try_from(time?).ok().map(|time| time.elapsed().unwrap_or_default())
+}
+
 pub fn now() -> Timestamp {
     std::time::SystemTime::now().into()
 }

@@ -8,14 +8,10 @@ use std::path::Path;
 use fairlead_proto::internal::{ObjectRef, ObjectType, host_service};
 use fairlead_proto::v1::{AddressPool, Allocation, LoadBalancer, Machine, Network};
 use fairlead_tests::addresses::{from_pool, import, pool};
-use fairlead_tests::{PATIENCE, Stack, eventually, repository, run};
+use fairlead_tests::{PATIENCE, Stack, eventually, manifest, repository, run};
 use tokio::process::Command;
 
 const SERVICES: [&str; 4] = ["gateway", "ipam", "lbm", "firewall"];
-
-fn manifest(kind: &str, name: &str, spec: &str) -> String {
-    format!("{{apiVersion: fairlead.dev/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {spec}}}\n---\n")
-}
 
 /// Gives the machine's address.
 async fn machine(stack: &Stack, name: &str) -> String {

@@ -124,7 +124,7 @@ impl OrdinaryUser {
         command.args(&words[1..]).arg(self.home.path().join("fairlead")).current_dir(self.home.path());
         command.env_clear().env("PATH", "/usr/bin:/bin").env("HOME", self.home.path());
         command
-            .env("XDG_STATE_HOME", self.home.path())
+            .env("XDG_STATE_HOME", self.home.path().join("state"))
             .env("FAIRLEAD_DEV_PORT", self.ports.first.to_string())
             .kill_on_drop(true);
         command

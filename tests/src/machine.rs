@@ -1,5 +1,6 @@
 //! Reaching into a host machine, and breaking it. This needs root, or the root of a user namespace.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Write};
 use std::net::SocketAddr;
@@ -8,8 +9,10 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use fairlead_host::{Boot, Process, Sandbox, State};
+use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
+use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use crate::{Ran, Stack};
@@ -56,6 +59,19 @@ impl HostMachine {
             work()
         });
         outcome.unwrap_or_else(|error| panic!("cannot enter {}: {error}", self.boot.name))
+    }
+
+    /// Starts a program in the machine's network. It is killed when dropped.
+    pub fn spawn(&self, command: &mut Command) -> io::Result<Child> {
+        self.enter(|| command.kill_on_drop(true).spawn())
+    }
+
+    /// The output of a program that ran in the machine's network, and succeeded.
+    pub async fn output(&self, program: impl AsRef<OsStr>, arguments: &[&str]) -> anyhow::Result<String> {
+        let mut command = Command::new(program);
+        let output = self.spawn(command.args(arguments).stdout(Stdio::piped()))?.wait_with_output().await?;
+        anyhow::ensure!(output.status.success(), "{command:?} failed");
+        Ok(String::from_utf8(output.stdout)?)
     }
 
     /// An unbound socket of `peer`'s family.
@@ -134,6 +150,12 @@ impl HostMachine {
         let agents = self.processes("fairlead-agent");
         assert!(!agents.is_empty(), "no agent runs on {}", self.boot.name);
         agents.iter().try_for_each(Process::kill).expect("the agent can be killed");
+    }
+
+    /// Stops the agent where it is, or lets it go on.
+    pub fn freeze_agent(&self, frozen: bool) {
+        let signal = if frozen { Signal::STOP } else { Signal::CONT };
+        self.processes("fairlead-agent").iter().try_for_each(|it| it.signal(signal)).expect("it takes signals");
     }
 
     /// Makes eth`interface` lose every packet both ways, with its carrier up.

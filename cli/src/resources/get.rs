@@ -1,7 +1,5 @@
 //! `fairlead get`: tables and manifests, once or as they change.
 
-use std::time::SystemTime;
-
 use fairlead_proto::v1::{GetRequest, WatchEvent, WatchRequest};
 use fairlead_proto::{AnyResource, KindInfo, READY, Result, Timestamp, manifest};
 use fairlead_rpc::{Client, Replies};
@@ -172,8 +170,7 @@ fn cell(manifest: &Value, path: &str) -> String {
 }
 
 pub fn age(time: Option<Timestamp>) -> String {
-    let since = time.and_then(|time| SystemTime::try_from(time).ok()?.elapsed().ok());
-    match since.unwrap_or_default().as_secs() {
+    match fairlead_proto::age(time).unwrap_or_default().as_secs() {
         seconds @ ..120 => format!("{seconds}s"),
         seconds @ ..7200 => format!("{}m", seconds / 60),
         seconds @ ..172_800 => format!("{}h", seconds / 3600),

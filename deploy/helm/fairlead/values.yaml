@@ -50,6 +50,9 @@ kube:
   # Give Nodes their podCIDRs. The shim, gateway and ipam then run on the nodes' own network,
   # at most one of each on a node.
   allocateNodeCidrs: false
+  # Open the node ports behind Ingresses of these classes to these CIDRs.
+  ingressClasses: []
+  ingressSourceRanges: []
   extraArgs: []
   # Set these if the `kubernetes` Service works only once Nodes have their podCIDRs.
   apiServer: {host: "", port: 6443}

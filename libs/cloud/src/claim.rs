@@ -1,7 +1,7 @@
 //! The record of what a service has tried to make in a cloud, and what follows from it for an object found there.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use fairlead_proto::internal::{Claim, ClaimSpec, Mark, Object, ObjectType};
 use fairlead_store::{Key, Link, Stored, Tx, View};
@@ -64,8 +64,7 @@ pub(crate) fn owner(claim: &ClaimSpec) -> Key {
 
 /// The time since the latest attempt.
 pub(crate) fn age(claim: &ClaimSpec) -> Duration {
-    let then = claim.attempt_time.and_then(|time| SystemTime::try_from(time).ok());
-    then.and_then(|then| then.elapsed().ok()).unwrap_or_default()
+    fairlead_proto::age(claim.attempt_time).unwrap_or_default()
 }
 
 /// Whether an attempt may have made an object that the owner can still take.

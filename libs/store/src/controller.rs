@@ -91,6 +91,7 @@ struct Controller<R> {
 
 impl<R: Reconciler> Controller<R> {
     async fn run(mut self, mut wakes: mpsc::UnboundedReceiver<Key>) {
+        tokio::time::sleep(self.store.view().doubt()).await;
         let mut commits = self.store.subscribe();
         let mut shards = self.store.shards.clone();
         self.start_over();

@@ -86,6 +86,10 @@ pub(crate) async fn identity(database: &mut PgConnection) -> sqlx::Result<String
     .await
 }
 
+pub(crate) async fn start_time(database: &mut PgConnection) -> sqlx::Result<String> {
+    sqlx::query_scalar("SELECT extract(epoch FROM pg_postmaster_start_time())::text").fetch_one(database).await
+}
+
 pub(crate) async fn revision(database: impl PgExecutor<'_>) -> sqlx::Result<i64> {
     sqlx::query_scalar("SELECT coalesce(max(last_revision), 0) FROM log").fetch_one(database).await
 }

@@ -1,5 +1,7 @@
 //! Pausing a service: when an operator asks, and when its database turns out to be a restored one.
 
+use std::time::Duration;
+
 use fairlead_proto::Result;
 use fairlead_proto::internal::{Mode, ModeSpec, NoticeRestoreRequest, NoticeRestoreResponse};
 use fairlead_proto::v1::{DiagnoseResponse, Finding, SetPausedRequest, SetPausedResponse};
@@ -9,6 +11,8 @@ use crate::job::{Job, Write};
 use crate::{Store, Stored, Tx, View};
 
 const NAME: &str = "mode";
+/// Long enough for every agent to dial again.
+const DOUBT: Duration = Duration::from_secs(4);
 
 pub(crate) struct Modes;
 
@@ -24,6 +28,12 @@ impl View {
     /// While paused, no reconciler runs.
     pub fn is_paused(&self) -> bool {
         self.get::<Mode>("", NAME).is_some_and(|mode| mode.spec.paused)
+    }
+
+    /// A restored copy of Postgres's files looks like a restart, until an agent shows a later configuration.
+    /// So after both Postgres and the service were down, reconcilers give the agents this long to speak.
+    pub(crate) fn doubt(&self) -> Duration {
+        fairlead_proto::age(self.mode().doubt_time).map_or(Duration::ZERO, |age| DOUBT.saturating_sub(age))
     }
 
     /// Whether the data is known to be out of date. Nothing may then be handed out, or sent to an agent.
@@ -43,7 +53,8 @@ impl Tx<'_> {
 }
 
 /// The first write after each load: compares the database with the one that the data was last seen in.
-pub(crate) fn settle(database: String, rewound: bool, epoch_seen: u64) -> Box<dyn Job> {
+pub(crate) fn settle(database: String, started: String, rewound: bool, seen: &View) -> Box<dyn Job> {
+    let (epoch_seen, remembers) = (seen.mode().epoch, seen.revision() > 0);
     let write = move |tx: &mut Tx<'_>| {
         let known = tx.view().mode().database;
         if rewound {
@@ -51,7 +62,11 @@ pub(crate) fn settle(database: String, rewound: bool, epoch_seen: u64) -> Box<dy
         } else if !known.is_empty() && known != database {
             tx.notice_restore("it is not the one that the data was written to", epoch_seen);
         }
-        tx.put(Mode::new(NAME, ModeSpec { database: database.clone(), ..tx.view().mode() }));
+        let mut mode = tx.view().mode();
+        if !remembers && !known.is_empty() && mode.postgres_start != started {
+            mode.doubt_time = Some(fairlead_proto::now());
+        }
+        tx.put(Mode::new(NAME, ModeSpec { database: database.clone(), postgres_start: started.clone(), ..mode }));
         Ok(())
     };
     Box::new(Write {

@@ -115,7 +115,8 @@ impl Writer {
         if rewound || self.loaded_from.as_ref() != Some(&identity) {
             self.loaded_from = None;
             let view = self.load(&mut connection).await?;
-            let mut settle = vec![mode::settle(identity.clone(), rewound, self.view.mode().epoch)];
+            let started = database::start_time(&mut connection).await?;
+            let mut settle = vec![mode::settle(identity.clone(), started, rewound, &self.view)];
             // A restored database must be paused before anything acts on it.
             let published = std::mem::replace(&mut self.view, view);
             if let Err(error) = self.write_batch(&mut connection, &mut settle, None).await {

@@ -102,6 +102,11 @@ impl<T: Body> Cache<T> {
         self.all().get(key).cloned()
     }
 
+    pub fn in_namespace(&self, namespace: &str) -> Vec<Arc<Object<T>>> {
+        // '0' is the character after '/'.
+        self.all().range(format!("{namespace}/")..format!("{namespace}0")).map(|(_, it)| it.clone()).collect()
+    }
+
     /// Until then, an object's absence means nothing.
     pub async fn synced(&self) {
         _ = self.0.state.clone().wait_for(|state| *state == State::Synced).await;

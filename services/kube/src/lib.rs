@@ -8,6 +8,7 @@ mod crds;
 mod custom;
 mod events;
 mod fairlead;
+mod firewall;
 mod leader;
 mod leftovers;
 mod nodes;
@@ -44,6 +45,8 @@ pub struct Args {
     services: ServiceArgs,
     #[command(flatten)]
     nodes: nodes::NodeArgs,
+    #[command(flatten)]
+    firewall: firewall::FirewallArgs,
 }
 
 /// What the controllers share.
@@ -95,8 +98,11 @@ pub async fn run(args: Args, gateway: Client) -> anyhow::Result<()> {
 /// Runs every controller until it is dropped. One that its flags leave off ends at once.
 async fn control(shim: &Shim, args: &Args) {
     tracing::info!(cluster = %args.cluster_id, "at work");
-    let mut controllers: Vec<LocalBoxFuture<()>> =
-        vec![services::run(shim, &args.services).boxed_local(), nodes::run(shim, &args.nodes).boxed_local()];
+    let mut controllers: Vec<LocalBoxFuture<()>> = vec![
+        services::run(shim, &args.services).boxed_local(),
+        nodes::run(shim, &args.nodes).boxed_local(),
+        firewall::run(shim, &args.firewall, &args.services).boxed_local(),
+    ];
     controllers.extend(crds::kinds().map(|kind| custom::run(shim, kind).boxed_local()));
     FuturesUnordered::from_iter(controllers).count().await;
 }

@@ -12,6 +12,7 @@ pub const NODES: Api = Api { version: "v1", kind: "Node", plural: "nodes" };
 pub const SERVICES: Api = Api { version: "v1", kind: "Service", plural: "services" };
 pub const ENDPOINT_SLICES: Api =
     Api { version: "discovery.k8s.io/v1", kind: "EndpointSlice", plural: "endpointslices" };
+pub const INGRESSES: Api = Api { version: "networking.k8s.io/v1", kind: "Ingress", plural: "ingresses" };
 pub const SERVICE_CIDRS: Api = Api { version: "networking.k8s.io/v1", kind: "ServiceCIDR", plural: "servicecidrs" };
 pub const CLUSTER_CIDRS: Api = Api { version: "networking.x-k8s.io/v1", kind: "ClusterCIDR", plural: "clustercidrs" };
 
@@ -36,6 +37,8 @@ impl Body for Node {
 pub struct NodeSpec {
     #[serde(rename = "podCIDRs")]
     pub pod_cidrs: Vec<String>,
+    #[serde(rename = "providerID")]
+    pub provider_id: String,
     pub taints: Vec<Taint>,
 }
 
@@ -162,6 +165,82 @@ pub struct EndpointConditions {
 pub struct SlicePort {
     pub name: String,
     pub port: u32,
+}
+
+#[derive(Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+pub struct Ingress {
+    pub spec: IngressSpec,
+}
+
+impl Body for Ingress {}
+
+impl Ingress {
+    pub fn backends(&self) -> impl Iterator<Item = &ServiceBackend> {
+        let paths = self.spec.rules.iter().flat_map(|rule| &rule.http.paths).map(|path| &path.backend);
+        paths.chain([&self.spec.default_backend]).filter_map(|backend| backend.service.as_ref())
+    }
+}
+
+#[derive(Debug, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct IngressSpec {
+    pub ingress_class_name: String,
+    default_backend: IngressBackend,
+    rules: Vec<IngressRule>,
+}
+
+#[derive(Debug, Default, Deserialize, PartialEq)]
+#[serde(default)]
+struct IngressRule {
+    http: IngressPaths,
+}
+
+#[derive(Debug, Default, Deserialize, PartialEq)]
+struct IngressPaths {
+    paths: Vec<IngressPath>,
+}
+
+#[derive(Debug, Deserialize, PartialEq)]
+struct IngressPath {
+    backend: IngressBackend,
+}
+
+#[derive(Debug, Default, Deserialize, PartialEq)]
+struct IngressBackend {
+    service: Option<ServiceBackend>,
+}
+
+#[derive(Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd)]
+pub struct ServiceBackend {
+    pub name: String,
+    pub port: BackendPort,
+}
+
+#[derive(Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd)]
+#[serde(rename_all = "camelCase")]
+pub enum BackendPort {
+    Name(String),
+    Number(u32),
+}
+
+impl BackendPort {
+    pub fn is(&self, port: &ServicePort) -> bool {
+        port.protocol == "TCP"
+            && match self {
+                Self::Name(name) => *name == port.name,
+                Self::Number(number) => *number == port.port,
+            }
+    }
+}
+
+impl std::fmt::Display for BackendPort {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Name(name) => name.fmt(out),
+            Self::Number(number) => number.fmt(out),
+        }
+    }
 }
 
 #[derive(Debug, Default, Deserialize, PartialEq)]

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fairlead_cloud::{HOST, ObjectExt};
+use fairlead_proto::internal::object::Body;
 use fairlead_proto::internal::{NoticeRestoreRequest, Object, ObjectType, store_service};
 use fairlead_proto::v1::{AddressPool, Allocation, AllocationSpec, Finding, Network};
 use fairlead_proto::{Kind, Result};
@@ -133,9 +134,12 @@ impl Recovery {
 }
 
 fn cidrs(object: &Object) -> Vec<IpNet> {
-    let subnets = object.network().subnets.iter().map(|subnet| &subnet.cidr);
-    let addresses = object.port().fixed_ips.iter().map(|fixed| &fixed.address);
-    subnets.chain(addresses).filter_map(|text| fairlead_proto::fields::cidr("", text).ok()).collect()
+    let texts: Vec<_> = match &object.body {
+        Some(Body::Network(network)) => network.subnets.iter().map(|subnet| &subnet.cidr).collect(),
+        Some(Body::Port(port)) => port.fixed_ips.iter().map(|fixed| &fixed.address).collect(),
+        _ => Vec::new(),
+    };
+    texts.into_iter().filter_map(|text| fairlead_proto::fields::cidr("", text).ok()).collect()
 }
 
 fn contains(pool: &AddressPool, cidr: IpNet) -> bool {

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use fairlead_proto::v1::{LoadBalancer, Machine};
-use fairlead_tests::{HostMachine, Stack};
+use fairlead_tests::{HostMachine, Stack, manifest};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
@@ -19,10 +19,6 @@ const WEB_1: &str = "198.18.2.11";
 const WEB_2: &str = "198.18.2.12";
 const CLIENT: &str = "198.18.1.200";
 const OPEN: &str = "{allow: [{protocol: any, sources: [any]}]}";
-
-fn manifest(kind: &str, name: &str, spec: &str) -> String {
-    format!("---\n{{apiVersion: fairlead.dev/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {spec}}}\n")
-}
 
 fn machine(name: &str, image: &str, network: &str, addresses: &str) -> String {
     let spec =

@@ -138,7 +138,7 @@ async fn fifty_shared_balancers_fit_the_default_quotas() {
 }
 
 /// Builds in the host cloud what Neutron and Nova hold: the same groups, rules, ports, pairs and user data.
-async fn boot_on_host(stack: &Stack, project: &Project) -> (HostCloud, fairlead_proto::internal::Object) {
+pub async fn boot_on_host(stack: &Stack, project: &Project) -> (HostCloud, fairlead_proto::internal::Object) {
     let (host, openstack) = (HostCloud::of(stack), OpenStack::from_file(&project.clouds_file(), "lab").unwrap());
     let ours = async |kind| {
         let mut objects = openstack.list(kind, 0).await.unwrap().unwrap().objects;

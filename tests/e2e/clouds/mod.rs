@@ -1,6 +1,6 @@
 //! Networks and machines, on the host cloud and in the OpenStack lab.
 
-mod balancers;
+pub mod balancers;
 mod contract;
 mod credentials;
 mod faults;
@@ -14,7 +14,7 @@ use fairlead_tests::Stack;
 fn manifests(lines: &str) -> String {
     let document = |line: &str| {
         let [kind, name, spec] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line} has no spec") };
-        format!("---\napiVersion: fairlead.dev/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {spec}\n")
+        fairlead_tests::manifest(kind, name, spec)
     };
     lines.lines().map(str::trim).filter(|line| !line.is_empty()).map(document).collect()
 }

@@ -2,16 +2,10 @@
 
 use anyhow::ensure;
 use fairlead_proto::v1::LoadBalancer;
+use fairlead_tests::eventually;
 use fairlead_tests::traffic::{Shape, Traffic};
-use fairlead_tests::{HostMachine, eventually};
-use rustix::process::{Pid, Signal, kill_process};
 
-use super::{BACK, FRONT, Scene, inside, is_active, status};
-
-fn signal_agent(machine: &HostMachine, signal: Signal) {
-    let pid = machine.processes("fairlead-agent")[0].pid();
-    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
-}
+use super::{BACK, FRONT, Scene, is_active, status};
 
 #[tokio::test]
 async fn flows_outlive_two_of_three_machines_with_no_control_plane_and_the_dead_are_replaced() {
@@ -101,14 +95,14 @@ async fn an_agent_that_restarts_or_stalls_causes_no_failover_until_its_lease_end
         machine.kill_agent();
         assert_eq!(group.settled().await, active);
     }
-    signal_agent(&group.machines[active], Signal::STOP);
+    group.machines[active].freeze_agent(true);
     traffic.goes_on_for(50).await;
-    signal_agent(&group.machines[active], Signal::CONT);
+    group.machines[active].freeze_agent(false);
     assert_eq!((group.settled().await, group.role_changes()), (active, changes));
     churn.goes_on().await;
     drop(churn);
 
-    signal_agent(&group.machines[active], Signal::STOP);
+    group.machines[active].freeze_agent(true);
     eventually("the standby takes over", async || {
         ensure!(group.answers(1 - active).await?);
         Ok(())
@@ -116,7 +110,7 @@ async fn an_agent_that_restarts_or_stalls_causes_no_failover_until_its_lease_end
     .await;
     assert!(!group.answers(active).await.unwrap(), "two machines answer for the address");
     traffic.goes_on().await;
-    signal_agent(&group.machines[active], Signal::CONT);
+    group.machines[active].freeze_agent(false);
     assert_eq!(group.settled().await, 1 - active);
     traffic.goes_on().await;
     scene.stack.up().await;
@@ -130,9 +124,9 @@ async fn agents_that_lose_the_gateway_are_not_replaced_and_still_repair_their_ru
     let active = group.settled().await;
     let deaf = "table ip deaf { chain out { type filter hook output priority 0; ip daddr 127.0.0.1 drop; }; }";
     let standby = &group.machines[(active + 1) % 3];
-    inside(standby, "nft", &["flush ruleset"]).await.unwrap();
+    standby.output("nft", &["flush ruleset"]).await.unwrap();
     for machine in [&group.machines[active], standby] {
-        inside(machine, "nft", &[deaf]).await.unwrap();
+        machine.output("nft", &[deaf]).await.unwrap();
     }
     scene.apply("back", "replicas: 3, sourceRanges: [198.18.0.0/16, 'fd00::/16']").await;
     let one_follows = |it: &LoadBalancer| it.status.machines.iter().filter(|it| it.current).count() == 1;
@@ -140,13 +134,13 @@ async fn agents_that_lose_the_gateway_are_not_replaced_and_still_repair_their_ru
 
     // This takes longer than a roll call does.
     eventually("the rules are back", async || {
-        ensure!(inside(standby, "nft", &["list tables"]).await?.contains("fairlead"));
+        ensure!(standby.output("nft", &["list tables"]).await?.contains("fairlead"));
         Ok(())
     })
     .await;
     scene.new_connections_work(&group).await;
     for machine in [&group.machines[active], standby] {
-        inside(machine, "nft", &["delete table ip deaf"]).await.unwrap();
+        machine.output("nft", &["delete table ip deaf"]).await.unwrap();
     }
     assert_eq!(scene.group_of(3, &[]).await.names, group.names);
     scene.stack.assert_clean().await;

@@ -17,7 +17,7 @@ use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio::process::Command;
 
-use super::{Scene, inside};
+use super::Scene;
 
 const BOOT: Duration = Duration::from_secs(240);
 
@@ -59,11 +59,7 @@ async fn the_image_boots_from_its_config_drive_enrols_and_balances() {
         let balancer = scene.stack.client.get::<LoadBalancer>("web").await?.context("it exists")?;
         let mut endpoints = balancer.status.listeners.iter().flat_map(|listener| &listener.endpoints);
         let console = String::from_utf8_lossy(&fs::read(folder.join("console"))?).into_owned();
-        ensure!(
-            balancer.is_ready() && endpoints.all(|it| it.healthy()),
-            "{:?}\n{console}",
-            balancer.status
-        );
+        ensure!(balancer.is_ready() && endpoints.all(|it| it.healthy()), "{:?}\n{console}", balancer.status);
         Ok(balancer)
     })
     .await;
@@ -105,7 +101,7 @@ async fn lend_link(machine: &HostMachine, index: usize) {
         "link set tap# master br# up",
     ] {
         let command = command.replace('#', &index.to_string());
-        inside(machine, "ip", &command.split(' ').collect::<Vec<_>>()).await.unwrap();
+        machine.output("ip", &command.split(' ').collect::<Vec<_>>()).await.unwrap();
     }
 }
 

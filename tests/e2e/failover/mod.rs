@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use anyhow::ensure;
 use fairlead_proto::v1::LoadBalancer;
 use fairlead_tests::traffic::{Backend, PORT, Shape, Traffic};
-use fairlead_tests::{HostMachine, Stack, binary, eventually};
+use fairlead_tests::{HostMachine, Stack, binary, eventually, manifest};
 
 const FRONT: usize = 0;
 const BACK: usize = 1;
@@ -131,7 +131,7 @@ impl Group {
 
     /// Whether the machine's kernel answers for the frontend.
     async fn answers(&self, index: usize) -> anyhow::Result<bool> {
-        let addresses = inside(&self.machines[index], "ip", &["address", "show", "eth0"]).await?;
+        let addresses = self.machines[index].output("ip", &["address", "show", "eth0"]).await?;
         Ok(addresses.contains(&format!(" {}/", self.addresses[0].ip())))
     }
 
@@ -140,24 +140,8 @@ impl Group {
     }
 }
 
-fn manifest(kind: &str, name: &str, spec: &str) -> String {
-    format!("---\n{{apiVersion: fairlead.dev/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {spec}}}\n")
-}
-
-async fn inside(
-    machine: &HostMachine,
-    program: impl AsRef<std::ffi::OsStr>,
-    arguments: &[&str],
-) -> anyhow::Result<String> {
-    let mut command = tokio::process::Command::new(program);
-    command.args(arguments).stdout(std::process::Stdio::piped()).kill_on_drop(true);
-    let output = machine.enter(|| command.spawn())?.wait_with_output().await?;
-    ensure!(output.status.success(), "{command:?} failed");
-    Ok(String::from_utf8(output.stdout)?)
-}
-
 async fn status(machine: &HostMachine) -> anyhow::Result<String> {
-    inside(machine, binary("fairlead-agent"), &["status"]).await
+    machine.output(binary("fairlead-agent"), &["status"]).await
 }
 
 fn is_active(status: &str) -> bool {

@@ -1,7 +1,8 @@
 //! The Kubernetes shim, against a real API server and under the RBAC of the chart.
 
-// mod adoption;
+mod adoption;
 mod custom;
+mod firewall;
 mod nodes;
 mod services;
 mod traffic;

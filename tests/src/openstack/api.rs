@@ -11,6 +11,7 @@ pub struct Api {
     http: reqwest::Client,
     token: String,
     identity: String,
+    image: String,
     pub(super) network: String,
     pub(super) compute: String,
 }
@@ -30,13 +31,15 @@ impl Api {
             let service = body["token"]["catalog"].as_array().into_iter().flatten().find(|it| it["type"] == kind);
             text(&service.expect("the catalog has it")["endpoints"][0]["url"])
         };
-        Self { http, token, identity: auth_url.to_owned(), network: url("network") + "/v2.0", compute: url("compute") }
+        let (image, network) = (url("image") + "/v2", url("network") + "/v2.0");
+        Self { http, token, identity: auth_url.to_owned(), image, network, compute: url("compute") }
     }
 
     /// The one call that does not panic on a refusal. A null body is none.
     pub async fn call(&self, method: Method, path: &str, body: Value) -> (StatusCode, Value) {
         let base = match path.split(['/', '?']).next().unwrap_or_default() {
             "projects" | "users" | "roles" => &self.identity,
+            "images" => &self.image,
             word if word.starts_with("os-") || ["servers", "flavors"].contains(&word) => &self.compute,
             _ => &self.network,
         };

@@ -14,7 +14,7 @@ pub use proxy::{Fault, Proxy, Request};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{Stack, StackBuilder, repository};
+use crate::{Stack, StackBuilder, eventually, repository};
 
 /// User postgres must be able to reach it. The installed packages stay there for the next run.
 const FOLDER: &str = "/var/tmp/fairlead-openstack-lab";
@@ -92,6 +92,26 @@ impl Project {
         let router = self.api.create("router", json!({"name": "router", "external_gateway_info": gateway})).await;
         let subnet = json!({"subnet_id": self.api.named("subnets", "private").await["id"]});
         self.api.put(&format!("routers/{router}/add_router_interface"), subnet).await;
+    }
+
+    /// What a request for a server with the image and the flavor `tiny` starts from.
+    pub async fn tiny_server(&self) -> Value {
+        let (image, flavor) = tokio::join!(self.api.named("images", "tiny"), self.api.named("flavors", "tiny"));
+        json!({"name": "bare", "imageRef": image["id"], "flavorRef": flavor["id"], "config_drive": true})
+    }
+
+    /// Boots a server on the port, behind Fairlead's back. Gives its id once it is active.
+    pub async fn boot(&self, server: &Value, port: &str) -> String {
+        let mut server = server.clone();
+        server["networks"] = json!([{"port": port}]);
+        let id = self.api.create("server", server).await;
+        eventually("the server is active", async || {
+            let status = self.api.get(&format!("servers/{id}")).await["server"]["status"].take();
+            anyhow::ensure!(status == "ACTIVE", "it is {status}");
+            Ok(())
+        })
+        .await;
+        id
     }
 
     /// Such as `json!({"security_group_rule": 12})`.

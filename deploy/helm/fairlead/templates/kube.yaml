@@ -7,6 +7,9 @@
 {{- if and $kube.defaultClass (not $kube.network) }}
 {{- fail "kube.defaultClass needs kube.network" }}
 {{- end }}
+{{- if ne (empty $kube.ingressClasses) (empty $kube.ingressSourceRanges) }}
+{{- fail "kube.ingressClasses and kube.ingressSourceRanges need each other" }}
+{{- end }}
 {{- if and $kube.address (not $kube.credentialsSecret) }}
 {{- fail "kube.address needs kube.credentialsSecret" }}
 {{- end }}
@@ -35,6 +38,12 @@
             {{- end }}
             {{- if $kube.allocateNodeCidrs }}
             - --allocate-node-cidrs
+            {{- end }}
+            {{- range $kube.ingressClasses }}
+            - {{ print "--ingress-class=" . | quote }}
+            {{- end }}
+            {{- range $kube.ingressSourceRanges }}
+            - {{ print "--ingress-source-range=" . | quote }}
             {{- end }}
             {{- range $kube.extraArgs }}
             - {{ quote . }}

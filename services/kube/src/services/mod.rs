@@ -34,7 +34,7 @@ use crate::queue::Queue;
 pub const ROLE: &str = "service";
 const SERVICE_NAME: &str = "kubernetes.io/service-name";
 /// Nodes come in bursts, and each change concerns every Service.
-const NODE_BURST: Duration = Duration::from_millis(200);
+pub const NODE_BURST: Duration = Duration::from_millis(200);
 
 struct Controller<'a> {
     shim: &'a Shim,
@@ -182,15 +182,11 @@ impl Controller<'_> {
             let network = fairlead.gateway.get::<Network>(&options.network.network).await?;
             adopt = adopt.filter(|_| network.is_none_or(|network| network.spec.cloud != "host"));
         }
-        let prefix = format!("{}/", service.meta.namespace);
-        let (nodes, slices) = (self.shim.nodes().all(), self.slices.all());
-        let slices = slices.range(prefix.clone()..).take_while(|(key, _)| key.starts_with(&prefix)).map(|(_, it)| it);
+        let (nodes, mut slices) = (self.shim.nodes().all(), self.slices.in_namespace(&service.meta.namespace));
+        slices.retain(|it| it.meta.labels.get(SERVICE_NAME) == Some(&service.meta.name));
         let near = stored.iter().flat_map(|it| it.status.frontend_addresses.iter().chain(&it.status.source_addresses));
-        let backends = Backends {
-            nodes: &nodes,
-            slices: slices.filter(|it| it.meta.labels.get(SERVICE_NAME) == Some(&service.meta.name)).cloned().collect(),
-            near: near.filter_map(|address| address.parse().ok()).collect(),
-        };
+        let backends =
+            Backends { nodes: &nodes, slices, near: near.filter_map(|address| address.parse().ok()).collect() };
         Ok(plan::spec(&fairlead.id, self.args, service, options, adopt, &backends))
     }
 

@@ -70,6 +70,11 @@ impl ServiceArgs {
         self.defaults().map(drop).map_err(|problem| anyhow::anyhow!("--default {problem}"))
     }
 
+    /// Empty for the project's default.
+    pub fn cloud(&self) -> String {
+        self.defaults().expect("they were checked at the start").spec.cloud
+    }
+
     fn defaults(&self) -> Outcome<Options> {
         let mut options = Options::default();
         options.network.network = self.network.clone().unwrap_or_default();

@@ -86,7 +86,8 @@ impl Agents {
             };
             for change in &commit.changes {
                 for group in topology::groups_changed(change, &commit.view) {
-                    let Some(bell) = bells.get(&group) else { continue };
+                    // It keeps the cause for an agent that has yet to boot.
+                    let bell = bells.entry(group.clone()).or_default();
                     bell.send_modify(|cause| *cause = spec::or(change.cause.clone(), cause.clone()));
                     if commit.view.record(&group).is_none() {
                         bells.remove(&group);

@@ -143,12 +143,10 @@ fn describe(
     status.events.clone_from(&crew.group.status.events);
 
     let next = Crew::find(crew.view, balancer.project(), &own.next_group);
-    let sources = [crew].into_iter().chain(&next).flat_map(|crew| {
-        let snat = crew.group.status.networks.iter().flat_map(|network| &network.snat_addresses);
-        snat.chain(crew.seats.iter().flat_map(Seat::addresses))
-    });
-    let sources: BTreeSet<IpAddr> = sources.filter_map(|address| address.parse().ok()).collect();
-    status.source_addresses = sources.iter().map(IpAddr::to_string).collect();
+    let crews = || [crew].into_iter().chain(&next);
+    let snat = || crews().flat_map(|crew| &crew.group.status.networks).flat_map(|network| &network.snat_addresses);
+    status.snat_addresses = in_order(snat());
+    status.source_addresses = in_order(snat().chain(crews().flat_map(|crew| &crew.seats).flat_map(Seat::addresses)));
 
     let active = crew.active();
     let machine = |seat: &Seat<'_>| BalancerMachine {
@@ -162,6 +160,11 @@ fn describe(
     status.listeners = listeners(crew, balancer, routes);
     let endpoints = || status.listeners.iter().flat_map(|listener| &listener.endpoints);
     status.healthy = format!("{}/{}", endpoints().filter(|it| it.healthy()).count(), endpoints().count());
+}
+
+fn in_order<'a>(addresses: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let addresses: BTreeSet<IpAddr> = addresses.filter_map(|address| address.parse().ok()).collect();
+    addresses.iter().map(IpAddr::to_string).collect()
 }
 
 /// Health as the active machine sees it, and the counts of all.

@@ -1,13 +1,13 @@
 //! Reads a group's machines for the planner, and writes its steps to the store.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use fairlead_cloud::HOST;
 use fairlead_proto::internal::{Member, MemberSpec};
 use fairlead_proto::v1::{
     AdditionalNetwork, AddressPair, Event, Machine, MachineGroup, MachineGroupStatus, MachineSpec, PortSpec, RollCall,
 };
-use fairlead_proto::{Error, Kind, READY, Result, Timestamp};
+use fairlead_proto::{Error, Kind, READY, Result, age};
 use fairlead_rpc::Caller;
 use fairlead_store::{Key, Link, Stored, Tx, View};
 
@@ -35,10 +35,6 @@ impl Stored for Members {
     fn links(member: &Member) -> Vec<Link> {
         vec![Link::follows(Key::new::<MachineGroup>(member.project(), &member.spec.group))]
     }
-}
-
-pub fn age(time: Option<Timestamp>) -> Option<Duration> {
-    SystemTime::try_from(time?).ok().map(|time| time.elapsed().unwrap_or_default())
 }
 
 pub fn record(status: &mut MachineGroupStatus, reason: &str, message: String) {
