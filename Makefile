@@ -5,7 +5,7 @@ export PATH := $(PATH):/usr/sbin:/sbin:$(shell scripts/require --tools-path)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 CARGO_FLAGS := --workspace --locked
 
-.PHONY: run test test-labs bench lint dist machine-image docs build build-tests release
+.PHONY: run test test-labs soak bench lint dist machine-image docs build build-tests release
 
 ## Start a dev stack, and send requests through the quickstart's balancer.
 run: build
@@ -21,9 +21,14 @@ test-labs: build-tests
 	@scripts/require test labs
 	cargo test $(CARGO_FLAGS) --test e2e -- --ignored --test-threads 1 $(TEST)
 
+## Random writes and faults, for 30 minutes or SOAK_SECONDS. SOAK_SEED=N makes other choices.
+soak: build-tests
+	@scripts/require test
+	SOAK_SECONDS=$(or $(SOAK_SECONDS),1800) scripts/with-root cargo test $(CARGO_FLAGS) --test e2e -- --nocapture soak::
+
 ## Benchmarks, with their targets. BENCH=NAME picks one.
 bench: release
-	@scripts/require run bench
+	@scripts/require run test bench
 	$(TARGET)/release/fairlead-bench $(BENCH)
 
 lint:

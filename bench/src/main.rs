@@ -9,6 +9,7 @@ mod host;
 mod kube;
 mod openstack;
 mod report;
+mod width;
 
 use clap::{Parser, ValueEnum};
 
@@ -30,6 +31,7 @@ enum Benchmark {
     Host,
     Openstack,
     Kube,
+    Width,
 }
 
 #[tokio::main]
@@ -47,6 +49,7 @@ async fn main() -> anyhow::Result<()> {
             Benchmark::Host => host::run(part).await,
             Benchmark::Openstack => openstack::run(part).await,
             Benchmark::Kube => kube::run(part).await,
+            Benchmark::Width => width::run(part).await,
         }?;
     }
     Ok(())

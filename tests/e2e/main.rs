@@ -14,4 +14,5 @@ mod host_cloud;
 mod kube;
 mod manifests;
 mod quickstart;
+mod soak;
 mod store;

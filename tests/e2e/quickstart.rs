@@ -5,21 +5,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 
 use fairlead_proto::Kind;
-use fairlead_proto::internal::{ListObjectsRequest, Object, ObjectType, host_service};
 use fairlead_proto::v1::{AddressPool, Allocation, Firewall, LoadBalancer, Machine, Network};
+use fairlead_tests::host_cloud::HostCloud;
 use fairlead_tests::{Finally, PATIENCE, Ports, Stack, binary, quickstart, repository, run};
 use rustix::process::Signal;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
-
-async fn cloud_objects(stack: &Stack) -> Vec<Object> {
-    let mut objects = Vec::new();
-    for kind in [ObjectType::Network, ObjectType::Port, ObjectType::Server, ObjectType::SecurityGroup] {
-        let request = ListObjectsRequest { r#type: kind.into(), known_version: 0 };
-        objects.extend(stack.direct("host").call(host_service::LIST, &request).await.unwrap().objects);
-    }
-    objects
-}
 
 async fn names<K: Kind>(stack: &Stack) -> Vec<String> {
     stack.client.list::<K>("").await.unwrap().iter().map(|resource| resource.name().to_owned()).collect()
@@ -70,7 +61,7 @@ async fn the_quickstart_balances_traffic_and_is_deleted_without_a_trace() {
             names::<Firewall>(&stack).await,
             names::<Allocation>(&stack).await,
             names::<AddressPool>(&stack).await,
-            cloud_objects(&stack).await.into_iter().map(|object| object.name).collect(),
+            HostCloud::of(&stack).objects().await.into_iter().map(|object| object.name).collect(),
         ];
         anyhow::ensure!(left.concat().is_empty(), "{left:?}");
         Ok(())
@@ -89,14 +80,14 @@ async fn traffic_goes_on_without_the_control_plane_which_then_changes_nothing() 
     let every_machine_is_current = |it: &LoadBalancer| it.status.machines.iter().filter(|it| it.current).count() == 2;
     stack.wait_until("web", "has both machines", every_machine_is_current).await;
     stack.assert_clean().await;
-    let before = cloud_objects(&stack).await;
+    let before = HostCloud::of(&stack).objects().await;
 
     stack.processes().into_iter().for_each(|process| stack.kill(process));
     quickstart::both_answer(&address, &fairlead).await;
     stack.up().await;
     assert_eq!(quickstart::pass(&file, &fairlead).await, address);
     stack.assert_clean().await;
-    assert_eq!(cloud_objects(&stack).await, before);
+    assert_eq!(HostCloud::of(&stack).objects().await, before);
 
     stack.cli(&["dev", "down"]).await.ok();
     stack.up().await;

@@ -3,8 +3,8 @@
 use fairlead_proto::Result;
 use fairlead_proto::internal::object::Body;
 use fairlead_proto::internal::{
-    AddRulesRequest, CloudNetwork, FixedIp, Object, ObjectRef, ObjectType, Port, RemoveRulesRequest, SecurityGroup,
-    SecurityRule, Server, ServerState, Subnet, host_service,
+    AddRulesRequest, CloudNetwork, FixedIp, ListObjectsRequest, Object, ObjectRef, ObjectType, Port,
+    RemoveRulesRequest, SecurityGroup, SecurityRule, Server, ServerState, Subnet, host_service,
 };
 use fairlead_rpc::Client;
 
@@ -37,6 +37,16 @@ pub fn tcp(port: u32) -> SecurityRule {
 impl HostCloud {
     pub fn of(stack: &Stack) -> Self {
         Self(stack.direct("host").in_project("dev"))
+    }
+
+    /// Of every type.
+    pub async fn objects(&self) -> Vec<Object> {
+        let mut objects = Vec::new();
+        for kind in [ObjectType::Network, ObjectType::Port, ObjectType::Server, ObjectType::SecurityGroup] {
+            let request = ListObjectsRequest { r#type: kind.into(), known_version: 0 };
+            objects.extend(self.0.call(host_service::LIST, &request).await.expect("the host cloud answers").objects);
+        }
+        objects
     }
 
     pub async fn try_create(&self, name: &str, body: Body) -> Result<Object> {

@@ -1,5 +1,0 @@
-//! Benchmarks: dataplane.
-
-pub async fn run(_only: Option<&str>) -> anyhow::Result<()> {
-    Ok(())
-}

@@ -1,0 +1,43 @@
+//! An HTTP server that does as little as it can, so that the figures show what lies in between.
+
+use std::net::Ipv4Addr;
+
+use fairlead_tests::HostMachine;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+
+pub const FIRST_PORT: u16 = 9000;
+pub const PORTS: u16 = 20;
+pub const BULK_PATH: &str = "/bulk";
+const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok\n";
+static FILLER: [u8; 1 << 20] = [0; 1 << 20];
+
+/// Serves until the tasks are dropped. It passes over a PROXY protocol v1 header.
+pub fn start(machine: &HostMachine) -> JoinSet<()> {
+    let serve = |port| {
+        let listener = machine.listen((Ipv4Addr::UNSPECIFIED, port).into());
+        async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(answer(stream));
+            }
+        }
+    };
+    (FIRST_PORT..FIRST_PORT + PORTS).map(serve).collect()
+}
+
+async fn answer(mut stream: TcpStream) -> std::io::Result<()> {
+    let mut buffer = Vec::with_capacity(512);
+    while stream.read_buf(&mut buffer).await? > 0 {
+        let Some(request) = buffer.strip_suffix(b"\r\n\r\n") else { continue };
+        while request.ends_with(BULK_PATH.as_bytes()) {
+            stream.write_all(&FILLER).await?;
+        }
+        stream.write_all(REPLY).await?;
+        if request.ends_with(b"close") {
+            break;
+        }
+        buffer.clear();
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! How long traffic stops when the active machine fails, and whether load alone moves it.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fairlead_tests::{HostMachine, PATIENCE};
+use tokio::time::{interval, timeout};
+
+use super::load::Load;
+use super::scene::Scene;
+use crate::report::{Target, figure, median, milliseconds, percentile};
+
+const STRESS: Duration = Duration::from_secs(300);
+/// Between tries, each on a new connection, so that TCP's own backoff is not measured.
+const PACE: Duration = Duration::from_millis(2);
+
+pub async fn gap(scene: &Scene) -> Result<()> {
+    for (what, links) in [("its default network", &[0][..]), ("its other network", &[1]), ("all networks", &[0, 1])] {
+        let mut gaps = Vec::new();
+        for _ in 0..5 {
+            let active = settled(scene).await?;
+            links.iter().for_each(|link| active.cut_link(*link));
+            gaps.push(until_served(scene).await?);
+            links.iter().for_each(|link| active.mend_link(*link));
+        }
+        figure(&format!("gap when the active machine loses {what}, median"), median(&gaps), "ms", Target::None);
+        figure("  the longest of five", percentile(&gaps, 1.0), "ms", Target::AtMost(250.0));
+    }
+    let (active, killed) = (settled(scene).await?, Instant::now());
+    tokio::task::spawn_blocking(move || active.power_off()).await?;
+    until_served(scene).await?;
+    figure("gap when the active machine dies", milliseconds(killed), "ms", Target::AtMost(250.0));
+    Ok(())
+}
+
+/// The active machine, once traffic has been steady for a while.
+async fn settled(scene: &Scene) -> Result<HostMachine> {
+    scene.turn(super::Way::Fairlead).await?;
+    Ok(scene.settled().await.remove(0))
+}
+
+async fn until_served(scene: &Scene) -> Result<f64> {
+    let (started, mut pace) = (Instant::now(), interval(PACE));
+    loop {
+        pace.tick().await;
+        if timeout(PACE * 2, scene.client.get(scene.frontend())).await.is_ok_and(|reply| reply.is_ok()) {
+            return Ok(milliseconds(started));
+        }
+        ensure!(started.elapsed() < PATIENCE, "no machine took over");
+    }
+}
+
+/// Four spinning threads a core, and all the requests that the rest of the time allows.
+pub async fn under_cpu_load(scene: &Scene) -> Result<()> {
+    static SPINNING: AtomicBool = AtomicBool::new(true);
+    let machines = scene.settled().await;
+    let changes = || machines.iter().map(|it| it.console().matches("changed role").count()).sum::<usize>();
+    let before = changes();
+    for _ in 0..4 * std::thread::available_parallelism()?.get() {
+        std::thread::spawn(|| while SPINNING.load(Ordering::Relaxed) {});
+    }
+    let sample = Load::Requests.run(&scene.client, scene.frontend(), STRESS).await;
+    SPINNING.store(false, Ordering::Relaxed);
+    figure("5 minutes of full CPU load: failed requests", sample?.failed, "", Target::AtMost(0.0));
+    figure("5 minutes of full CPU load: changes of role", (changes() - before) as f64, "", Target::AtMost(0.0));
+    Ok(())
+}

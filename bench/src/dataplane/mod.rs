@@ -1,0 +1,148 @@
+//! Packets through a balancer with its defaults, beside plain routing and tuned proxies on the same topology.
+
+mod backend;
+mod failover;
+mod load;
+mod proxies;
+mod scene;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use self::load::{Load, Sample};
+use self::scene::{Scene, Shape, Way};
+use crate::report::{Target, figure, median, ratio, wanted};
+
+const ROUNDS: usize = 5;
+const SLICE: Duration = Duration::from_secs(2);
+const CHURN: Duration = Duration::from_secs(60);
+
+pub async fn run(only: Option<&str>) -> Result<()> {
+    let plain = Shape { listeners: 1, endpoints: 2, proxied: false };
+    for (part, shape) in [
+        ("plain", plain),
+        ("listeners", Shape { listeners: 1000, ..plain }),
+        ("endpoints", Shape { endpoints: 5000, ..plain }),
+        ("proxy", Shape { proxied: true, ..plain }),
+    ] {
+        if wanted(only, part) {
+            println!("-- {part}: {shape:?}");
+            compare(&Scene::start(shape).await?).await?;
+        }
+    }
+    if wanted(only, "churn") {
+        churn(&Scene::start(Shape { endpoints: 4, ..plain }).await?).await?;
+    }
+    if wanted(only, "failover") {
+        failover::gap(&Scene::start(plain).await?).await?;
+    }
+    if wanted(only, "stress") {
+        failover::under_cpu_load(&Scene::start(plain).await?).await?;
+    }
+    Ok(())
+}
+
+/// Each way's samples of one load, a round each.
+struct Results(Vec<(Way, Vec<Sample>)>);
+
+impl Results {
+    fn of(&self, way: Way, pick: impl Fn(&Sample) -> f64) -> Vec<f64> {
+        self.0.iter().filter(|(it, _)| *it == way).flat_map(|(_, samples)| samples).map(pick).collect()
+    }
+
+    fn rates(&self, way: Way) -> Vec<f64> {
+        self.of(way, |it| it.rate)
+    }
+
+    /// Microseconds beyond plain routing's.
+    fn added(&self, way: Way, pick: fn(&Sample) -> f64) -> f64 {
+        let rounds = self.of(way, pick).into_iter().zip(self.of(Way::Routing, pick));
+        median(&rounds.map(|(ours, routing)| 1e6 * (ours - routing)).collect::<Vec<_>>())
+    }
+}
+
+async fn compare(scene: &Scene) -> Result<()> {
+    let ways = Way::available();
+    let mut results = Load::ALL.map(|_| Results(ways.iter().map(|way| (*way, Vec::new())).collect()));
+    for _ in 0..ROUNDS {
+        for (index, way) in ways.iter().enumerate() {
+            let turn = scene.turn(*way).await?;
+            for (load, results) in Load::ALL.into_iter().zip(&mut results) {
+                results.0[index].1.push(load.run(&scene.client, turn.address, SLICE).await?);
+            }
+        }
+    }
+    for (load, results) in Load::ALL.into_iter().zip(&results) {
+        report(load, results, scene.shape);
+    }
+    let small = if scene.shape.endpoints * scene.shape.listeners < 100 { Target::AtMost(20.0) } else { Target::None };
+    figure("the active agent, resident", scene.agent_mib().await?, "MiB", small);
+    Ok(())
+}
+
+fn report(load: Load, results: &Results, shape: Shape) {
+    let (name, unit) = load.title();
+    let middles = || results.0.iter().map(|(way, _)| *way).filter(|way| *way != Way::Routing);
+    let kernel = |target| if shape.proxied { Target::None } else { target };
+    let added = |what: &str, pick: fn(&Sample) -> f64, target| {
+        for way in middles() {
+            figure(&format!("{name}: {what} added by {way:?}"), results.added(way, pick), "µs", Target::None);
+        }
+        let share = results.added(Way::Fairlead, pick) / results.added(Way::HAProxy, pick);
+        figure(&format!("{name}: {what} added, against HAProxy's"), share, "x", kernel(target));
+    };
+    if load == Load::RoundTrips {
+        return added("time", |it| 1.0 / it.rate, Target::AtMost(0.2));
+    }
+    for (way, _) in &results.0 {
+        figure(&format!("{name}: {way:?}"), median(&results.rates(*way)), unit, Target::None);
+    }
+    let against = |way: Way, target| {
+        let share = ratio(&results.rates(Way::Fairlead), &results.rates(way));
+        figure(&format!("{name}: against {way:?}"), share, "x", target);
+    };
+    match load {
+        _ if shape.proxied => against(Way::HAProxy, Target::AtLeast(1.0)),
+        Load::Bulk => against(Way::Routing, Target::AtLeast(0.95)),
+        _ => against(Way::HAProxy, Target::AtLeast(1.3)),
+    }
+    if load != Load::Bulk {
+        added("CPU", |it| it.cpu, Target::AtMost(0.4));
+        let failed = results.of(Way::Fairlead, |it| it.failed).iter().sum();
+        figure(&format!("{name}: failed through Fairlead"), failed, "", Target::AtMost(0.0));
+    }
+}
+
+/// New connections without a pause, while an endpoint leaves or comes back twice a second.
+async fn churn(scene: &Scene) -> Result<()> {
+    let mut results = Results([Way::HAProxy, Way::Fairlead].map(|way| (way, Vec::new())).into());
+    for (way, samples) in &mut results.0 {
+        let turn = scene.turn(*way).await?;
+        let edits = async {
+            let mut pace = tokio::time::interval(Duration::from_millis(500));
+            for present in [false, true].into_iter().cycle() {
+                pace.tick().await;
+                scene.set_last_endpoint(*way, present).await?;
+            }
+            anyhow::Ok(())
+        };
+        tokio::select! {
+            sample = Load::Connections.run(&scene.client, turn.address, CHURN) => samples.push(sample?),
+            ended = edits => ended?,
+        }
+    }
+    for (way, _) in &results.0 {
+        figure(&format!("60 s of churn: {way:?}"), median(&results.rates(*way)), "conn/s", Target::None);
+        let target = if *way == Way::Fairlead { Target::AtMost(0.0) } else { Target::None };
+        figure(
+            &format!("60 s of churn: failed through {way:?}"),
+            results.of(*way, |it| it.failed).iter().sum(),
+            "",
+            target,
+        );
+    }
+    let share = ratio(&results.rates(Way::Fairlead), &results.rates(Way::HAProxy));
+    figure("60 s of churn: against HAProxy", share, "x", Target::AtLeast(1.3));
+    Ok(())
+}
