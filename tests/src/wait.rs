@@ -23,7 +23,8 @@ pub async fn eventually_within<T>(
             Ok(value) => return value,
             Err(error) if started.elapsed() > patience => panic!("waited {patience:?} until {what}: {error:#}"),
             Err(_) => {
-                let pause = (started.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200));
+                let pause = (started.elapsed() / 8)
+                    .clamp(Duration::from_millis(5), Duration::from_millis(200).max(patience / 200));
                 tokio::time::sleep(pause).await;
             }
         }

@@ -125,7 +125,7 @@ impl ProjectCloud {
         for id in ids.iter().filter(|id| !id.is_empty()) {
             self.delete(claim.r#type(), id).await?;
         }
-        edit(task, &claim, close).await.map(drop)
+        edit(task, &claim, close).await.map(|_| task.advance())
     }
 
     /// Releases the slots that `unwanted` takes, type by type in the order in which they can go.
@@ -271,7 +271,7 @@ async fn settle<K: Kind>(task: &Task<K>, claim: &ClaimSpec, winner: &Object, att
         (claim.id, claim.settled, claim.released) = (id.clone(), claim.attempt, false);
         claim.doubts = claim.doubts.saturating_sub(1);
     };
-    edit(task, claim, change).await.map(drop)
+    edit(task, claim, change).await.map(|_| task.advance())
 }
 
 fn close(claim: &mut ClaimSpec, _: u64) {

@@ -18,7 +18,8 @@ use crate::{Clouds, noun, object_topic};
 const DOUBT: Duration = Duration::from_secs(24 * 3600);
 /// The shortest pause between looks at a building server. Pauses grow with the time that it has taken.
 const CLOSE_WATCH: Duration = Duration::from_millis(150);
-const DOUBT_WATCH: Duration = Duration::from_secs(1);
+/// The same for a create that may land late. A cloud that times out is in no state for many listings.
+const DOUBT_WATCH: Duration = Duration::from_secs(2);
 /// More building servers than this are cheaper to list than to ask for one by one.
 const FEW: usize = 6;
 
@@ -42,7 +43,7 @@ pub(crate) async fn tend(shelf: Arc<Shelf>, refresh: Duration) {
         // A create that is merely under way is no reason to list.
         let doubts = claim::in_doubt(&view, &shelf.cloud, shelf.kind);
         let youngest = doubts.into_iter().filter(|it| !claim::is_pending(it)).map(claim::age).min();
-        let period = youngest.map_or(refresh, |age| (age / 8).max(DOUBT_WATCH).min(refresh));
+        let period = youngest.map_or(refresh, |age| (age / 2).max(DOUBT_WATCH).min(refresh));
         let busy = busy(&shelf, &view);
         drop(view);
 

@@ -112,7 +112,7 @@ impl<R: Reconciler> Controller<R> {
                     self.wake_linked(&key, &self.store.view(), &Cause::default());
                 }
                 Some(ended) = self.passes.join_next_with_id() => {
-                    let (id, (finish, written)) = ended.unwrap_or_else(|error| (error.id(), (Finish::Failed, 0)));
+                    let (id, (finish, written)) = ended.unwrap_or_else(|error| (error.id(), (Finish::Failed { advanced: false }, 0)));
                     if let Some((key, _)) = self.running.remove(&id) {
                         self.metrics.ended(&key, &finish);
                         self.queue.finish(&key, finish, written);
@@ -207,7 +207,7 @@ async fn pass<R: Reconciler>(reconciler: Arc<R>, task: Task<R::Kind>) -> (Finish
             if !quiet && let Err(error) = task.report_ready(Some(error)).await {
                 tracing::debug!(%error, "cannot write the status");
             }
-            Finish::Failed
+            Finish::Failed { advanced: task.has_advanced() }
         }
     };
     (finish, task.written())

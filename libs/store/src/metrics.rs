@@ -84,7 +84,7 @@ impl Passes {
     pub(crate) fn ended(&self, key: &Key, finish: &Finish) {
         let mut unsettled = lock(&self.unsettled);
         let (entry, result) = match finish {
-            Finish::Failed => (unsettled.get(key).copied(), "failed"),
+            Finish::Failed { .. } => (unsettled.get(key).copied(), "failed"),
             Finish::Again(_) | Finish::Gone => (unsettled.remove(key), "ok"),
         };
         if let Some(entry) = entry.filter(|_| !matches!(finish, Finish::Gone)) {

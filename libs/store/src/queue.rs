@@ -35,7 +35,7 @@ struct Entry {
 
 pub(crate) enum Finish {
     Again(Duration),
-    Failed,
+    Failed { advanced: bool },
     Gone,
 }
 
@@ -113,8 +113,8 @@ impl Queue {
                 entry.failures = 0;
                 pause
             }
-            Finish::Failed => {
-                entry.failures += 1;
+            Finish::Failed { advanced } => {
+                entry.failures = if advanced { 1 } else { entry.failures + 1 };
                 let pause = FIRST_RETRY.saturating_mul(2_u32.saturating_pow(entry.failures - 1));
                 pause.min(LAST_RETRY).mul_f64(rand::random_range(0.75..1.25))
             }

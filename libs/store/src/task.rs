@@ -1,7 +1,7 @@
 //! One pass of a reconciler over one resource.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 
 use fairlead_proto::{Conditions, Error, Kind, READY, Result, Spec};
 
@@ -16,15 +16,25 @@ pub struct Task<K> {
     store: Store,
     /// The revision of the last status that this pass wrote, which need not wake it again.
     written: AtomicI64,
+    advanced: AtomicBool,
 }
 
 impl<K: Kind> Task<K> {
     pub(crate) fn new(store: Store, resource: Arc<K>) -> Self {
-        Self { key: Key::of(&*resource), resource, store, written: AtomicI64::new(0) }
+        Self { key: Key::of(&*resource), resource, store, written: AtomicI64::new(0), advanced: AtomicBool::new(false) }
     }
 
     pub(crate) fn written(&self) -> i64 {
         self.written.load(Ordering::Relaxed)
+    }
+
+    /// Notes a step that no later pass will repeat. If this pass then fails, its backoff starts afresh.
+    pub fn advance(&self) {
+        self.advanced.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn has_advanced(&self) -> bool {
+        self.advanced.load(Ordering::Relaxed)
     }
 
     pub fn project(&self) -> &str {

@@ -7,10 +7,11 @@ use std::str::FromStr;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use fairlead_proto::v1::{DeleteRequest, Metadata};
-use fairlead_proto::{AnyResource, ApplyRequest, Code, Kind, KindInfo, Result, fields};
+use anyhow::Context;
+use fairlead_proto::v1::{AddressPool, Allocation, DeleteRequest, Metadata};
+use fairlead_proto::{AnyResource, ApplyRequest, Code, Error, Kind, KindInfo, Result, fields};
 use fairlead_rpc::Client;
+use futures::future::try_join_all;
 
 use crate::cluster::{Api, Cluster};
 
@@ -86,21 +87,35 @@ struct Sent {
 }
 
 impl Fairlead {
-    /// Waits for both sides, and refuses an id that another cluster uses: each would clean up the other's resources.
+    /// Waits for Kubernetes and for ipam. The other services may need the pod network, which needs the Nodes' ranges.
     pub async fn join(gateway: Client, id: ClusterId, cluster: &Cluster) -> anyhow::Result<Self> {
         let system = patiently(|| cluster.get(&NAMESPACES, "", "kube-system")).await?;
         let system = system.context("the cluster has no namespace kube-system")?;
         let cluster_uid = system["metadata"]["uid"].as_str().unwrap_or_default().to_owned();
-        let others = format!("{CLUSTER}={id},{CLUSTER_UID}!={cluster_uid}");
-        for kind in crate::crds::kinds() {
-            let found = patiently(|| gateway.list_any(kind, &others)).await?;
-            ensure!(
-                !found.iter().any(|it| it.metadata.owner == id.owner()),
-                "another cluster has {} under the id {id}: choose another id or, if that cluster is gone, run `fairlead kube forget {id}`",
-                kind.options.plural
-            );
+        let fairlead = Self { gateway, id, cluster_uid, sent: Mutex::default(), hasher: RandomState::new() };
+        let checks = crate::crds::kinds().map(async |kind| match kind.name() {
+            AddressPool::KIND | Allocation::KIND => patiently(|| fairlead.check_id(kind)).await,
+            _ => fairlead.check_id(kind).await.or_else(|error| error.is_transient().then_some(()).ok_or(error)),
+        });
+        try_join_all(checks).await?;
+        Ok(fairlead)
+    }
+
+    /// Waits for the other services too.
+    pub async fn join_fully(&self) -> Result<()> {
+        try_join_all(crate::crds::kinds().map(|kind| patiently(move || self.check_id(kind)))).await.map(drop)
+    }
+
+    /// Refuses an id that another cluster uses: each would clean up the other's resources.
+    async fn check_id(&self, kind: &'static KindInfo) -> Result<()> {
+        let Self { id, cluster_uid, .. } = self;
+        let found = self.gateway.list_any(kind, &format!("{CLUSTER}={id},{CLUSTER_UID}!={cluster_uid}")).await?;
+        if found.iter().all(|it| it.metadata.owner != id.owner()) {
+            return Ok(());
         }
-        Ok(Self { gateway, id, cluster_uid, sent: Mutex::default(), hasher: RandomState::new() })
+        let remedy = format!("choose another id or, if that cluster is gone, run `fairlead kube forget {id}`");
+        let plural = &kind.options.plural;
+        Err(Error::conflict("IdInUse", format!("another cluster has {plural} under the id {id}: {remedy}")))
     }
 
     /// Selects what the controller `role` marked.

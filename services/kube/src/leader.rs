@@ -29,7 +29,7 @@ impl Lease {
     }
 
     /// Waits for the lease, and does `work` for as long as it is held.
-    pub async fn while_held(&self, work: impl Future<Output = ()>) -> anyhow::Result<()> {
+    pub async fn while_held(&self, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
         let mut seen = (Value::Null, Instant::now());
         let mut renewed = loop {
             let asked = Instant::now();
@@ -56,7 +56,7 @@ impl Lease {
         tokio::select! {
             biased;
             lost = keep => lost,
-            () = work => Ok(()),
+            outcome = work => outcome,
         }
     }
 

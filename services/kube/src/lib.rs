@@ -82,7 +82,7 @@ pub async fn run(args: Args, gateway: Client) -> anyhow::Result<()> {
         let shim = Shim { cluster, fairlead, events, nodes: OnceLock::new(), services: OnceLock::new() };
         match &lease {
             Some(lease) => lease.while_held(control(&shim, &args)).await,
-            None => control(&shim, &args).map(Ok).await,
+            None => control(&shim, &args).await,
         }
     };
     let outcome = tokio::select! {
@@ -96,13 +96,17 @@ pub async fn run(args: Args, gateway: Client) -> anyhow::Result<()> {
 }
 
 /// Runs every controller until it is dropped. One that its flags leave off ends at once.
-async fn control(shim: &Shim, args: &Args) {
+async fn control(shim: &Shim, args: &Args) -> anyhow::Result<()> {
     tracing::info!(cluster = %args.cluster_id, "at work");
-    let mut controllers: Vec<LocalBoxFuture<()>> = vec![
-        services::run(shim, &args.services).boxed_local(),
-        nodes::run(shim, &args.nodes).boxed_local(),
-        firewall::run(shim, &args.firewall, &args.services).boxed_local(),
-    ];
-    controllers.extend(crds::kinds().map(|kind| custom::run(shim, kind).boxed_local()));
-    FuturesUnordered::from_iter(controllers).count().await;
+    let others = async {
+        shim.fairlead.join_fully().await?;
+        let mut controllers: Vec<LocalBoxFuture<()>> = vec![
+            services::run(shim, &args.services).boxed_local(),
+            firewall::run(shim, &args.firewall, &args.services).boxed_local(),
+        ];
+        controllers.extend(crds::kinds().map(|kind| custom::run(shim, kind).boxed_local()));
+        FuturesUnordered::from_iter(controllers).count().await;
+        anyhow::Ok(())
+    };
+    tokio::try_join!(nodes::run(shim, &args.nodes).map(Ok), others).map(drop)
 }

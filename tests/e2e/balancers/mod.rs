@@ -1,5 +1,6 @@
 //! Balancers on the host cloud, with real packets.
 
+mod capacity;
 mod controls;
 mod health;
 mod identity;

@@ -122,7 +122,8 @@ async fn settles(stack: &Stack, project: &Project, expected: &str, settled: impl
 async fn survives(how: Break, replicas: u16) {
     let project = Project::new().await;
     project.route().await;
-    let (stack, yaml) = (project.stack().replicas(replicas).start().await, in_lab(EVERYTHING));
+    let (stack, yaml) =
+        (Stack::builder().clouds(project.clouds_file()).replicas(replicas).start().await, in_lab(EVERYTHING));
     let doomed = break_each_write(&project, how);
     let life = async {
         stack.apply(&yaml).await;

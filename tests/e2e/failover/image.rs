@@ -1,6 +1,6 @@
 //! The machine image, booted under QEMU in place of a machine of the host cloud.
 //!
-//! The balancer asks for the image `idle`, so its machine has real ports and user data but runs no agent.
+//! The machine has real ports and user data, and its own agent is stopped before it can enrol.
 //! QEMU runs in that machine's network, which has no way out, and the guest takes over its links.
 
 use std::fs;
@@ -32,11 +32,7 @@ async fn the_image_boots_from_its_config_drive_enrols_and_balances() {
         .await
         .ok();
 
-    scene.apply("back", "replicas: 1, image: idle").await;
-    let placed = |it: &LoadBalancer| !it.status.machines.is_empty();
-    let name = scene.stack.wait_until("web", "it has a machine", placed).await.status.machines.remove(0).name;
-    scene.stack.ready::<Machine>(&name).await;
-    let machine = scene.stack.machine(&name);
+    let (name, machine) = unenrolled_machine(&scene).await;
     let setup = fs::read(format!("/proc/{}/root/run/machine/user-data", machine.pid())).unwrap();
     let mut setup: Value = serde_json::from_slice(&setup).unwrap();
     setup["gateway"] = gateway_on_front(&scene).await.to_string().into();
@@ -74,6 +70,26 @@ async fn the_image_boots_from_its_config_drive_enrols_and_balances() {
     })
     .await;
     scene.stack.assert_clean().await;
+}
+
+/// It boots while there is no gateway.
+async fn unenrolled_machine(scene: &Scene) -> (String, HostMachine) {
+    let Scene { stack, .. } = scene;
+    stack.freeze("ipam");
+    scene.apply("back", "replicas: 1").await;
+    stack.kill("gateway");
+    stack.thaw("ipam");
+    let (name, machine) = eventually("its agent has set up the links", async || {
+        let machines = stack.direct("lbm").in_project("dev").list::<Machine>("").await?;
+        let ours = machines.iter().find(|it| it.spec.image == "agent" && it.is_ready()).context("there is none")?;
+        let machine = stack.machine(ours.name());
+        ensure!(machine.console().contains("cannot enrol"));
+        Ok((ours.name().to_owned(), machine))
+    })
+    .await;
+    machine.freeze_agent(true);
+    stack.up().await;
+    (name, machine)
 }
 
 /// As on OpenStack, the guest reaches the gateway through the default network. The client stands in for it there.

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use anyhow::ensure;
 use fairlead_proto::v1::Machine;
-use fairlead_tests::eventually;
-use fairlead_tests::traffic::{Shape, Traffic};
+use fairlead_tests::traffic::{PORT, Shape, Traffic};
+use fairlead_tests::{eventually, manifest};
 
 use super::{Group, Scene, status};
 
@@ -85,5 +85,44 @@ async fn a_move_to_another_network_fails_no_request_and_drains_the_old_one() {
     let moved = scene.group_of(2, &group.names).await;
     churn.goes_on().await;
     Traffic::start(&scene.client, &moved.addresses, &Shape::LASTING).await;
+    scene.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn endpoints_listeners_and_neighbours_change_under_load_with_no_failover_and_no_reset() {
+    let scene = Scene::start().await;
+    let balancer = |name: &str, listeners: &str, endpoints: &[&String]| {
+        let endpoints: Vec<_> = endpoints.iter().map(|it| format!("{{address: {it}}}")).collect();
+        let spec = format!(
+            "{{share: edge, defaultNetwork: {{network: front, families: [IPv4]}}, additionalNetworks: [{{network: back}}], \
+            endpoints: [{}], listeners: [{listeners}{{port: 80, targetPort: {PORT}}}, \
+            {{port: 81, targetPort: {PORT}, proxyProtocol: v1}}]}}",
+            endpoints.join(", ")
+        );
+        manifest("LoadBalancer", name, &spec)
+    };
+    let address = async |name| scene.stack.ready::<Machine>(name).await.status.ports[0].addresses[0].clone();
+    let (one, two) = (address("web-1").await, address("web-2").await);
+    scene.stack.apply(&balancer("web", "", &[&one])).await;
+    let group = scene.group_of(2, &[]).await;
+    let both = [group.addresses.clone(), proxied(&group)].concat();
+    let lasting = Traffic::start(&scene.client, &both, &[Shape::Requests, Shape::Download]).await;
+    let (churn, changes) = (churn(&scene, &group).await, group.role_changes());
+
+    for _ in 0..3 {
+        for (name, listeners, endpoints) in [
+            ("web", "{port: 1}, ", &[&one, &two][..]),
+            ("web", "{protocol: UDP, port: 80, idleTimeoutSeconds: 9}, ", &[&two]),
+            ("neighbour", "", &[&two]),
+            ("web", "", &[&one]),
+        ] {
+            let yaml = balancer(name, listeners, endpoints);
+            scene.stack.cli_with_input(&["apply", "-f", "-", "--wait=Serving"], yaml).await.ok();
+            tokio::join!(lasting.goes_on(), churn.goes_on());
+        }
+        scene.stack.cli(&["delete", "lb", "neighbour", "--wait"]).await.ok();
+    }
+    tokio::join!(lasting.goes_on(), churn.goes_on());
+    assert_eq!(group.role_changes(), changes);
     scene.stack.assert_clean().await;
 }

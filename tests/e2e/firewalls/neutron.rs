@@ -9,7 +9,7 @@ use fairlead_proto::internal::{Object, Server};
 use fairlead_proto::v1::{Allow, Firewall, FirewallRule, FirewallSpec};
 use fairlead_proto::{Kind, READY};
 use fairlead_tests::eventually;
-use fairlead_tests::openstack::Project;
+use fairlead_tests::openstack::{Fault, Project};
 use serde_json::{Value, json};
 
 use super::site::{QUOTA, Site, rule, tcp};
@@ -54,6 +54,9 @@ async fn a_forbidden_write_gives_the_admins_command_and_clears_once_it_is_done()
     lab.put_rule("old", vec![tcp(22, 0)]).await;
     lab.project.set_role("reader", true).await;
     lab.project.set_role("member", false).await;
+    // Neutron remembers a token's roles, so the old token has to go too.
+    let mut expiry = Some(Fault::Answer(401, json!({})));
+    lab.project.proxy.break_calls(move |call| expiry.take_if(|_| call.is_write()));
 
     lab.stack.client.apply(rule("app", vec![tcp(80, 0)])).await.unwrap();
     let flags = "--ingress --ethertype IPv4 --protocol tcp --dst-port 80:80 --remote-ip 198.18.7.0/24";
@@ -89,8 +92,11 @@ async fn a_rule_that_neutron_refuses_blocks_no_other_and_hand_made_ones_are_read
     let equal = lab.add_by_hand(every_port).await;
     // Read carelessly, this one is "TCP 443 from anyone".
     let addresses = lab.project.api.create("address_group", json!({"addresses": ["192.0.2.0/24"]})).await;
-    let https =
-        json!({"protocol": "tcp", "port_range_min": 443, "port_range_max": 443, "remote_address_group_id": addresses});
+    let https = json!({
+        "protocol": "tcp", "port_range_min": 443, "port_range_max": 443, "remote_address_group_id": addresses,
+        // Only an admin can delete another project's rule.
+        "project_id": lab.project.id,
+    });
     let narrower = lab.add_by_hand(https).await;
     let udp = Allow { protocol: "UDP".into(), any_port: true, ..tcp(0, 0) };
     lab.stack

@@ -51,6 +51,7 @@ async fn adoption_moves_the_floating_ip_once_the_balancer_is_ready_and_never_del
     project.proxy.take_calls();
     host.machine("pod", "echo", [host_cloud::port(&private, &["10.0.2.8"], None)]).await;
     assert_eq!(lab.field(&web, "/metadata/annotations/fairlead.dev~1adopted-from-port").await, old_port);
+    lab.event("web", "EnsuredLoadBalancer").await;
     assert_eq!(lab.field(&web, "/status/loadBalancer/ingress/0/ipMode").await, "Proxy");
     assert_eq!(address(&lab, "web").await.to_string(), ip);
     assert_eq!(floating().await["port_id"], stack.ready::<LoadBalancer>("one.default.web").await.status.port_id);

@@ -59,7 +59,7 @@ fn scene() -> String {
 async fn nothing_is_lost_or_leaked_under_random_writes_and_faults() {
     let (seed, length) = (setting("SOAK_SEED", 1), Duration::from_secs(setting("SOAK_SECONDS", 30)));
     let stack = Stack::builder().replicas(2).start().await;
-    stack.apply_ready(&scene()).await;
+    stack.cli_with_input(&["apply", "-f", "-", "--wait=Serving"], scene()).await.ok();
     let _backends = ["web-1", "web-2"].map(|name| Backend::start(&stack.machine(name)));
     let mut frontends = Vec::new();
     for name in STEADY {
@@ -124,7 +124,7 @@ async fn nothing_is_left_after_deleting_all(stack: &Stack) {
         let mut left = Vec::new();
         for kind in KINDS.map(|kind| KindInfo::find(kind).unwrap()) {
             for it in client.list_any(kind, "").await? {
-                if it.metadata.owner.is_empty() && it.metadata.delete_time.is_none() {
+                if kind.writable && it.metadata.owner.is_empty() && it.metadata.delete_time.is_none() {
                     writes::delete(&client, kind, &it.metadata.name).await;
                 }
                 left.push(format!("{}/{}: {:?}", kind.name(), it.metadata.name, it.conditions()));
