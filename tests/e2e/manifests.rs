@@ -83,6 +83,7 @@ async fn a_bad_manifest_is_refused_with_its_place_and_nothing_is_applied() {
         (manifest("Network", "a, labels: {a: null}", "{}"), "metadata.labels.a: expected text"),
         (manifest("Network", "a", "{cidrs: [}"), "line 9"),
         (manifest("Allocation", "a", "{pool: good, cidrs: [10.0.0.300]}"), "spec.cidrs[0]"),
+        (manifest("Network", "a", "{mtu:\u{a0}1500}"), "a no-break space"),
         (manifest("Allocation", "a", "{pool: missing}"), "missing"),
         (manifest("MachineGroup", "a", "{}"), "kind: only Fairlead"),
         (

@@ -40,11 +40,16 @@ pub fn read(paths: &[PathBuf], refusal: &str) -> anyhow::Result<Vec<Vec<Document
     for path in paths {
         for file in files(path).with_context(|| format!("cannot read {}", path.display()))? {
             let name = if file == Path::new("-") { "standard input".into() } else { file.display().to_string() };
-            for document in parse(&name, &text(&file).with_context(|| format!("cannot read {name}"))?) {
+            let (text, before) = (text(&file).with_context(|| format!("cannot read {name}"))?, problems.len());
+            for document in parse(&name, &text) {
                 match document {
                     Ok(document) => documents.push(document),
                     Err(problem) => problems.push(problem),
                 }
+            }
+            // Text copied from a web page has them, and they look like spaces in every error.
+            if let Some(line) = text.lines().position(|it| it.contains('\u{a0}')).filter(|_| problems.len() > before) {
+                problems.insert(before, format!("{name}:{}: a no-break space (U+00A0) is no space to YAML", line + 1));
             }
         }
     }

@@ -80,6 +80,11 @@ pub(crate) fn amended(current: &Object, wanted: &Object) -> Option<Object> {
             if wanted.router.is_empty() || wanted.router != new.router_name {
                 new.router.clone_from(&wanted.router);
             }
+            // Two creates of one subnet that cross both succeed. The one on a router stays.
+            if new.subnets.iter().map(|it| &it.cidr).collect::<BTreeSet<_>>().len() < new.subnets.len() {
+                new.subnets.sort_by_key(|it| (it.cidr.clone(), it.gateway.is_empty(), it.id.clone()));
+                new.subnets.dedup_by(|twin, kept| twin.cidr == kept.cidr);
+            }
             // Neutron makes each subnet in a call of its own.
             for subnet in &wanted.subnets {
                 if !new.subnets.iter().any(|it| range(&it.cidr) == range(&subnet.cidr)) {

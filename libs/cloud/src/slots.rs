@@ -67,6 +67,11 @@ impl ProjectCloud {
         Ok(if claim.id.is_empty() { Held::Nothing } else { Held::Gone(claim.id) })
     }
 
+    /// Whether a create for the slot ended unknown, so that a second object may exist or have existed.
+    pub fn is_in_doubt<K: Kind>(&self, task: &Task<K>, slot: &str) -> bool {
+        stored(task, slot).is_some_and(|claim| claim.doubts > 0)
+    }
+
     /// Creates the object unless the slot holds one, and gives it the mutable fields of `wanted`.
     /// Other fields count only at creation. If all is right, nothing is read or written.
     pub async fn ensure<K: Kind>(&self, task: &Task<K>, slot: &str, wanted: &Object) -> Result<Arc<Object>> {

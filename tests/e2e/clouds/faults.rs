@@ -52,6 +52,11 @@ fn break_each_write(project: &Project, how: Break) -> mpsc::UnboundedReceiver<(R
         if !request.is_write() {
             return None;
         }
+        // A late server can cost a balancer its machine, and the replacement must get through at some point.
+        let servers = seen.keys().filter(|it| it.starts_with("POST servers")).count();
+        if !seen.contains_key(&identity(request)) && request.is("POST", "servers") && servers == 2 {
+            return None;
+        }
         if let Some(repeated) = seen.get(&identity(request)) {
             repeated.notify_one();
             return None;
@@ -92,7 +97,11 @@ async fn kill_callers(stack: &Stack, mut doomed: mpsc::UnboundedReceiver<(Reques
 
 async fn holds<K: Kind>(stack: &Stack, name: &str, condition: &str) -> anyhow::Result<()> {
     let resource = stack.client.get::<K>(name).await?;
-    anyhow::ensure!(resource.as_ref().is_some_and(|it| it.is(condition)), "{resource:?}");
+    anyhow::ensure!(
+        resource.as_ref().is_some_and(|it| it.is(condition)),
+        "{name}: {:?}",
+        resource.as_ref().map(|it| it.condition(condition))
+    );
     Ok(())
 }
 
@@ -156,7 +165,13 @@ async fn all_survive(replicas: u16) {
         survives(how, replicas).await;
         println!("survived {how:?} in {:.0?}", began.elapsed());
     };
-    futures::future::join_all(breaks.map(run)).await;
+    futures::future::join_all(
+        breaks
+            .into_iter()
+            .filter(|it| std::env::var("ONLY").is_ok_and(|o| o == format!("{it:?}")) || std::env::var("ONLY").is_err())
+            .map(run),
+    )
+    .await; // TEMP
 }
 
 #[tokio::test(flavor = "multi_thread")]

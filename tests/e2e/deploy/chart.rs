@@ -139,7 +139,8 @@ async fn the_chart_serves_nodes_and_services_through_upgrades_and_leaves_their_b
     let cidrs = "kube.allocateNodeCidrs=true,kube.extraArgs={--cluster-cidr=198.19.255.0/24}";
     lab.helm("fairlead", &format!("--set '{cidrs},services.replicas=1,kube.replicas=1'")).await;
     assert_eq!(lab.until("kubectl get node node -o jsonpath={.spec.podCIDR} | grep .").await, "198.19.255.0/24\n");
-    lab.sh("mv 10-lab.conflist lab/cni").await;
+    // containerd notices a write, but not a move.
+    lab.sh("cp 10-lab.conflist lab/cni").await;
 
     // Two replicas do not fit on one node's own network.
     lab.helm("fairlead", "").await;

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
+use fairlead_proto::Kind;
 use fairlead_proto::v1::{Firewall, FirewallRule, LoadBalancer};
 use fairlead_tests::eventually;
 use fairlead_tests::kube::{KubeLab, node, service};
@@ -52,7 +53,9 @@ async fn nodes_open_exactly_the_ports_of_their_services_and_ingresses() {
     worker["spec"]["providerID"] = json!(format!("openstack:///{server}"));
     lab.create(NODES, &worker).await;
     let shim = lab.shim(&stack, FLAGS).await;
-    let firewall = stack.wait_until("one.nodes", "is on the Node", |it: &Firewall| it.status.ports == [&*port]).await;
+    let firewall = stack
+        .wait_until("one.nodes", "is on the Node", |it: &Firewall| it.is_ready() && it.status.ports == [&*port])
+        .await;
     let group = &firewall.status.id;
 
     lab.create(SERVICES, &service("web", json!({}), json!({"ports": [{"port": 80, "nodePort": 30080}]}))).await;

@@ -73,6 +73,9 @@ impl Networks<'_> {
     pub(super) async fn update(&self, old: &Object, new: &Object) -> Result<Object> {
         let (was, wanted, id) = (old.network(), new.network(), old.id.as_str());
         neutron::update(self.session, old, new).await?;
+        for twin in was.subnets.iter().filter(|it| wanted.subnets.iter().all(|kept| kept.id != it.id)) {
+            self.session.unless_gone(Neutron.delete(&["subnets", &twin.id])).await?;
+        }
         let mut subnet_ids = Vec::new();
         for subnet in &wanted.subnets {
             subnet_ids.push(if subnet.id.is_empty() { self.add_subnet(id, subnet).await? } else { subnet.id.clone() });

@@ -6,7 +6,7 @@ use fairlead_cloud::{Held, ObjectExt, ProjectCloud, object};
 use fairlead_proto::internal::object::Body;
 use fairlead_proto::internal::{Object, ObjectType, Server, ServerState, Subport, Trunk};
 use fairlead_proto::v1::{Machine, MachineStatus, PortSpec, PortStatus, SubportSpec};
-use fairlead_proto::{Conditions, Error, Kind, READY, Result};
+use fairlead_proto::{Conditions, Error, Kind, READY, Result, age};
 use fairlead_store::{Next, Reconciler, Task};
 use futures::future::join_all;
 
@@ -34,6 +34,10 @@ impl Reconciler for MachineReconciler {
         let (ports, obstacle) = pass.gather(join_all(ports).await);
 
         if let Some(obstacle) = obstacle {
+            let had_twin = obstacle.reason == PORT_GONE && cloud.is_in_doubt(task, SERVER_SLOT);
+            if had_twin && plan::is_disposable(machine) {
+                return cloud.release(task, SERVER_SLOT).await.map(|()| Next::After(Duration::ZERO));
+            }
             pass.report(&ports, &server, Some(obstacle.clone())).await?;
             return Err(obstacle);
         }
@@ -54,8 +58,7 @@ impl Reconciler for MachineReconciler {
         let used = spec.ports.iter().any(|port| plan::firewalls(spec, port).contains(&fallback));
         let going = firewalls::tidy(context, &task.view(), task.project(), &spec.cloud, used).await?;
         // Wait for it a little, so that `delete --wait` ends with nothing left. Others' ports can hold it up for long.
-        let asked = task.resource.metadata.delete_time.and_then(|time| SystemTime::try_from(time).ok());
-        let patient = asked.and_then(|time| time.elapsed().ok()).is_some_and(|it| it < Duration::from_secs(30));
+        let patient = age(task.resource.metadata.delete_time).is_some_and(|it| it < Duration::from_secs(30));
         Ok(if going && patient { Next::After(Duration::from_millis(250)) } else { Next::Done })
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use fairlead_cloud::{Held, ObjectExt};
 use fairlead_proto::internal::ServerState;
 use fairlead_proto::v1::{Machine, MachineSpec, MachineStatus, PortSpec};
-use fairlead_proto::{Conditions, Error, Kind, SERVICE_OWNER, Timestamp};
+use fairlead_proto::{Conditions, Error, Kind, SERVICE_OWNER, Timestamp, age};
 
 use crate::firewalls;
 
@@ -15,6 +15,7 @@ pub(super) const SERVER_SLOT: &str = "server";
 const BOOT_FAILED: &str = "BootFailed";
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LAST_RETRY: Duration = Duration::from_secs(600);
+const NEWBORN: Duration = Duration::from_secs(120);
 
 pub(super) fn port_slot(index: usize) -> String {
     format!("port-{index}")
@@ -59,6 +60,12 @@ pub(super) fn firewalls(machine: &MachineSpec, port: &PortSpec) -> BTreeSet<Stri
 /// A service replaces its machines itself, and must see what became of each.
 fn mends_itself(machine: &Machine) -> bool {
     !machine.metadata.owner.starts_with(SERVICE_OWNER)
+}
+
+/// A create that lands late can give Nova two servers for the same ports, and deleting the surplus one takes the ports
+/// from both. That shows within moments of the first boot, when the server has nothing to lose and is best made again.
+pub(super) fn is_disposable(machine: &Machine) -> bool {
+    mends_itself(machine) && age(machine.status.boot_time).is_some_and(|age| age < NEWBORN)
 }
 
 #[derive(Debug, PartialEq)]
