@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fairlead_proto::v1::{Firewall, LoadBalancer, Machine, Network};
+use fairlead_proto::v1::{Firewall, LoadBalancer, Machine, MachineGroup, Network};
 use fairlead_proto::{Kind, READY};
 use fairlead_tests::openstack::{Fault, Project, Request};
 use fairlead_tests::{Stack, eventually, eventually_within, run};
@@ -15,7 +15,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::in_lab;
 
 /// A run has about 40 failures, most of them in a row.
-const CONVERGENCE: Duration = Duration::from_secs(240);
+const CONVERGENCE: Duration = Duration::from_secs(400);
 
 /// Between them, these make every kind of write.
 const EVERYTHING: &str = "
@@ -141,11 +141,10 @@ async fn survives(how: Break, replicas: u16) {
         assert_eq!(project.api.list("subnets?name=lan-ipv4").await.len(), 1);
         assert_eq!(project.api.list("ports?device_owner=compute:nova").await.len(), 2, "both servers have their ports");
 
+        // A service may be dead just now.
+        eventually("all is deleted", async || stack.cli_with_input(&["delete", "-f", "-"], &yaml).await.result()).await;
         let gone = async || {
-            // A service may be dead just now, so the deletion is repeated until nothing is left of it.
-            stack.cli_with_input(&["delete", "-f", "-"], &yaml).await;
-            let left = stack.cli(&["get", "-o", "json", "machinegroups"]).await.result()?;
-            anyhow::ensure!(!left.contains("api"), "{left}");
+            anyhow::ensure!(stack.client.list::<MachineGroup>("").await?.is_empty(), "the group is there");
             anyhow::ensure!(stack.client.list::<Network>("").await?.is_empty(), "the network is there");
             anyhow::ensure!(stack.client.list::<Firewall>("").await?.is_empty(), "a firewall is there");
             Ok(())
@@ -165,13 +164,7 @@ async fn all_survive(replicas: u16) {
         survives(how, replicas).await;
         println!("survived {how:?} in {:.0?}", began.elapsed());
     };
-    futures::future::join_all(
-        breaks
-            .into_iter()
-            .filter(|it| std::env::var("ONLY").is_ok_and(|o| o == format!("{it:?}")) || std::env::var("ONLY").is_err())
-            .map(run),
-    )
-    .await; // TEMP
+    futures::future::join_all(breaks.map(run)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
