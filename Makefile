@@ -19,7 +19,7 @@ test: build-tests
 ## The tests against OpenStack, Kubernetes and Docker. They need root.
 test-labs: build-tests
 	@scripts/require test labs
-	cargo test $(CARGO_FLAGS) --test e2e -- --ignored --test-threads 1 $(TEST)
+	cargo test $(CARGO_FLAGS) --test e2e -- --ignored --test-threads 2 $(TEST)
 
 ## Random writes and faults, for 30 minutes or SOAK_SECONDS. SOAK_SEED=N makes other choices.
 soak: build-tests

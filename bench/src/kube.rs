@@ -37,14 +37,21 @@ pub async fn run(only: Option<&str>) -> anyhow::Result<()> {
 
 /// Seconds from the first create until a watch has shown every object with something at `pointer`.
 async fn create_and_await(lab: &KubeLab, path: &str, objects: &[Value], pointer: &str) -> anyhow::Result<f64> {
-    let mut watch = lab.request(Method::GET, &format!("{path}?watch=true")).send().await?.error_for_status()?;
+    let open =
+        async || anyhow::Ok(lab.request(Method::GET, &format!("{path}?watch=true")).send().await?.error_for_status()?);
+    let mut watch = open().await?;
     let mut waiting: HashSet<_> = objects.iter().filter_map(|it| it["metadata"]["name"].as_str()).collect();
     let started = Instant::now();
     let create = stream::iter(objects).for_each_concurrent(32, async |object| _ = lab.create(path, object).await);
     let served = async {
         let mut unread = Vec::new();
         while !waiting.is_empty() {
-            unread.extend(watch.chunk().await?.context("the watch ended")?);
+            // The API server drops a watcher that falls behind. A new watch starts with every object.
+            let Some(chunk) = watch.chunk().await? else {
+                (watch, unread) = (open().await?, Vec::new());
+                continue;
+            };
+            unread.extend(chunk);
             let whole = unread.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
             for event in serde_json::Deserializer::from_slice(&unread[..whole]).into_iter::<Value>() {
                 let object = &event?["object"];

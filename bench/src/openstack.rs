@@ -46,6 +46,7 @@ async fn provisioning() -> Result<()> {
     project.route().await;
     project.set_network_quota(json!({"security_group": 100})).await;
     let script = Script::new(&project).await;
+    let group = project.api.create("security_group", json!({"name": "egress"})).await;
     let mut times: [Vec<f64>; 4] = Default::default();
     // The first round warms both up.
     for round in 0..=ROUNDS {
@@ -55,7 +56,7 @@ async fn provisioning() -> Result<()> {
         let rest = "listeners: [{port: 80}], endpoints: [{address: 10.0.3.1}]";
         let balancer = manifest("LoadBalancer", &name, &format!("{{{IN_LAB}, {network}, {rest}}}"));
         let round_times = [
-            seconds(script.machine(json!({}), &script.server)).await,
+            seconds(script.machine(json!({"security_groups": [group]}), &script.server)).await,
             seconds(provision::<Machine>(&stack, &name, &machine, READY)).await,
             seconds(script.balancer()).await,
             seconds(provision::<LoadBalancer>(&stack, &name, &balancer, "Provisioned")).await,

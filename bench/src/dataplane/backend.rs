@@ -11,6 +11,7 @@ pub const FIRST_PORT: u16 = 9000;
 pub const PORTS: u16 = 20;
 pub const BULK_PATH: &str = "/bulk";
 const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok\n";
+const LAST_REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 3\r\n\r\nok\n";
 static FILLER: [u8; 1 << 20] = [0; 1 << 20];
 
 /// Serves until the tasks are dropped. It passes over a PROXY protocol v1 header.
@@ -33,10 +34,10 @@ async fn answer(mut stream: TcpStream) -> std::io::Result<()> {
         while request.ends_with(BULK_PATH.as_bytes()) {
             stream.write_all(&FILLER).await?;
         }
-        stream.write_all(REPLY).await?;
-        if request.ends_with(b"close") {
-            break;
+        if request.windows(5).any(|word| word == b"close") {
+            return stream.write_all(LAST_REPLY).await;
         }
+        stream.write_all(REPLY).await?;
         buffer.clear();
     }
     Ok(())

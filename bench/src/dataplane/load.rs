@@ -70,7 +70,7 @@ async fn wrk(client: &HostMachine, to: SocketAddr, time: Duration, flags: &[&str
     };
     let first = |marker| numbers(marker).first().copied().with_context(|| format!("wrk printed {report}"));
     let count = first("requests in")?;
-    Ok((count, count / first("Requests/sec")?, numbers("Socket errors").iter().sum()))
+    Ok((count, count / first("Requests/sec")?, numbers("Socket errors").iter().fold(0.0, |all, some| all + some)))
 }
 
 fn download(client: &HostMachine, to: SocketAddr, time: Duration) -> Result<f64> {

@@ -14,8 +14,8 @@ use self::load::{Load, Sample};
 use self::scene::{Scene, Shape, Way};
 use crate::report::{Target, figure, median, ratio, wanted};
 
-const ROUNDS: usize = 5;
-const SLICE: Duration = Duration::from_secs(2);
+const ROUNDS: usize = 9;
+const SLICE: Duration = Duration::from_secs(1);
 const CHURN: Duration = Duration::from_secs(60);
 
 pub async fn run(only: Option<&str>) -> Result<()> {

@@ -109,10 +109,15 @@ impl Shelf {
     pub(crate) fn wrote(&self, object: Object) -> Arc<Object> {
         let object = Arc::new(object);
         self.inventory().learn(&object.id, Instant::now(), Known::Is(object.clone()));
-        if is_busy(&object) {
+        self.watch(&object);
+        object
+    }
+
+    /// Looks at the object often, for as long as the cloud is at work on it.
+    pub(crate) fn watch(&self, object: &Object) {
+        if is_busy(object) {
             self.stirred.notify_one();
         }
-        object
     }
 
     /// Runs a write to an existing object. Unless it returns the object, the next read asks the cloud.

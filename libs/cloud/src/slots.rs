@@ -194,6 +194,8 @@ impl ProjectCloud {
                 tracing::info!(cloud = self.name, id = object.id, slot, "made a {}", noun(kind));
                 let object = shelf.wrote(object);
                 settle(task, &claim, &object, claim.attempt).await?;
+                // Only now does the shelf know who waits for it.
+                shelf.watch(&object);
                 Ok(object)
             }
             Err(error) if error.is_transient() || error.code == Code::Internal => {
@@ -221,6 +223,7 @@ impl ProjectCloud {
         let open = self.marked(claim).await?.into_iter().filter(|(_, attempt)| *attempt > claim.settled);
         let Some((object, attempt)) = open.min_by_key(|(_, attempt)| *attempt) else { return Ok(None) };
         settle(task, claim, &object, attempt).await?;
+        self.shelf(claim.r#type()).watch(&object);
         Ok(Some(object))
     }
 

@@ -40,6 +40,9 @@ pub struct Advert {
     pub draining: bool,
     #[prost(message, repeated, tag = 14)]
     pub networks: Vec<NetworkAdvert>,
+    /// Changes each time that it becomes active.
+    #[prost(uint32, tag = 15)]
+    pub reigns: u32,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

@@ -4,11 +4,10 @@
 //! mistakes its own pause for another's silence.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Advert, Heard, NetworkAdvert, PeerPath, Situation, Standing};
+use super::{Advert, Heard, NetworkAdvert, PeerPath, Question, Situation, Standing};
 use crate::config::{Group, Interface, Mac, Tag, from_octets, octets};
 use crate::kernel::links::LEASE_SECONDS;
 
@@ -45,6 +44,7 @@ pub struct Election {
     handover_asked: bool,
     takeovers: u64,
     sequence: u32,
+    reigns: u32,
     /// Neighbours may have learnt a wrong MAC for the addresses.
     contested: bool,
 }
@@ -71,7 +71,7 @@ struct Network {
     /// Ticks for which the moving addresses have been asked for in vain.
     unanswered: u32,
     /// Hosts that were heard here, the latest first.
-    witnesses: Vec<IpAddr>,
+    witnesses: Vec<Heard>,
 }
 
 #[derive(Default)]
@@ -85,6 +85,10 @@ struct Peer {
 impl Peer {
     fn present(&self) -> Option<&Advert> {
         self.advert.as_ref().filter(|_| self.silent < LOST)
+    }
+
+    fn mac(&self, tag: Tag) -> Option<Mac> {
+        self.advert.as_ref()?.on(tag).and_then(|it| Mac::try_from(&it.mac[..]).ok())
     }
 }
 
@@ -104,6 +108,7 @@ impl Election {
             handover_asked: false,
             takeovers: 0,
             sequence: 0,
+            reigns: holding.into(),
             contested: false,
         };
         election.configure(group);
@@ -130,7 +135,8 @@ impl Election {
             return;
         };
         (network.quiet, network.lonely) = (0, 0);
-        self.contested |= advert.active || peer.present().is_none();
+        // It may have been active, and have announced the addresses, while it was not heard.
+        self.contested |= advert.active || peer.advert.as_ref().is_none_or(|before| before.reigns != advert.reigns);
         let before = peer.present().map(|before| (before.sequence, before.serial));
         if before.is_none_or(|(sequence, _)| advert.sequence > sequence) {
             advert.networks.iter().for_each(|network| *peer.missed.entry(Tag(network.tag)).or_default() += 1);
@@ -145,27 +151,26 @@ impl Election {
     }
 
     pub fn hear_neighbour(&mut self, tag: Tag, heard: Heard) {
-        let mac_of = |peer: &Peer| peer.advert.as_ref()?.on(tag).and_then(|it| Mac::try_from(&it.mac[..]).ok());
-        let holder = self.last_leader.as_ref().and_then(|name| self.peers.get(name)).map(mac_of);
+        let holder = self.leaders_mac(tag);
         let (Some(interface), Some(network)) = (self.group.interface(tag), self.networks.get_mut(&tag)) else { return };
         if interface.moving().any(|address| address == heard.address) {
             // A cloud may answer for an address itself, with another MAC.
-            if holder.flatten().is_none_or(|holder| holder == heard.mac) {
+            if holder.is_none_or(|holder| holder == heard.mac) {
                 network.unanswered = 0;
             }
         } else if self.group.peer_at(heard.address).is_none()
-            && self.peers.values().all(|it| mac_of(it) != Some(heard.mac))
+            && self.peers.values().all(|it| it.mac(tag) != Some(heard.mac))
         {
             self.contested |= network.quiet >= 2 * COURTESY;
             network.quiet = 0;
-            network.witnesses.retain(|witness| *witness != heard.address);
-            network.witnesses.insert(0, heard.address);
+            network.witnesses.retain(|witness| witness.address != heard.address);
+            network.witnesses.insert(0, heard);
             network.witnesses.truncate(MAX_WITNESSES);
         }
     }
 
-    /// Returns the addresses to ask for.
-    pub fn tick(&mut self) -> Vec<(Tag, IpAddr)> {
+    /// Returns what to ask on each network.
+    pub fn tick(&mut self) -> Vec<(Tag, Question)> {
         let count = |ticks: &mut u32| *ticks = ticks.saturating_add(1);
         count(&mut self.age);
         count(&mut self.leaderless);
@@ -179,15 +184,16 @@ impl Election {
             let shared = group.peers.iter().any(|peer| peer.address_on(interface).is_some());
             let (watched, witnesses) =
                 (self.leaderless > 0 && self.leader_has(interface.tag), self.witnesses(interface));
+            let holder = self.leaders_mac(interface.tag);
             let network = self.networks.get_mut(&interface.tag).expect("it was configured");
             for ticks in [&mut network.quiet, &mut network.lonely] {
                 *ticks = if shared { ticks.saturating_add(1) } else { 0 };
             }
             network.unanswered = if watched { network.unanswered.saturating_add(1) } else { 0 };
             let mut ask =
-                |addresses: &mut dyn Iterator<Item = IpAddr>| questions.extend(addresses.map(|it| (interface.tag, it)));
+                |more: &mut dyn Iterator<Item = Question>| questions.extend(more.map(|it| (interface.tag, it)));
             if watched {
-                ask(&mut interface.moving().take(3));
+                ask(&mut interface.moving().take(3).map(|address| Question { address, of: holder }));
             }
             // With no peer left to compare with, an answer now and then will do.
             let urgent = company || network.lonely < COURTESY || network.lonely.is_multiple_of(COURTESY);
@@ -258,6 +264,7 @@ impl Election {
         self.takeovers += u64::from(self.last_leader.take().is_some());
         let connected = self.networks[&Tag::DEFAULT].quiet <= LATE;
         self.highest_term += u64::from(connected);
+        self.reigns = self.reigns.wrapping_add(1);
         self.assume(Role::Active { term: if connected { self.highest_term } else { 0 } });
     }
 
@@ -310,12 +317,18 @@ impl Election {
     }
 
     /// Hosts that would answer if the network worked. A standby has met few, so it borrows its peers'.
-    fn witnesses(&self, interface: &Interface) -> Vec<IpAddr> {
+    fn witnesses(&self, interface: &Interface) -> Vec<Question> {
+        let met = self.networks[&interface.tag].witnesses.iter();
+        let met = met.map(|heard| Question { address: heard.address, of: Some(heard.mac) });
         let borrowed = self.peers.values().filter_map(|peer| peer.advert.as_ref()?.on(interface.tag));
         let borrowed = borrowed.flat_map(|network| &network.witnesses).filter_map(|it| from_octets(it));
-        let known = [&self.networks[&interface.tag].witnesses, &interface.gateways, &interface.neighbours];
+        let others = interface.gateways.iter().chain(&interface.neighbours).copied().chain(borrowed);
         let mut seen = BTreeSet::new();
-        known.into_iter().flatten().copied().chain(borrowed).filter(|it| seen.insert(*it)).collect()
+        met.chain(others.map(|address| Question { address, of: None })).filter(|it| seen.insert(it.address)).collect()
+    }
+
+    fn leaders_mac(&self, tag: Tag) -> Option<Mac> {
+        self.peers.get(self.last_leader.as_ref()?)?.mac(tag)
     }
 
     fn is_active(&self) -> bool {
@@ -351,12 +364,13 @@ impl Election {
             tag: interface.tag.0,
             mac: interface.mac.into(),
             quiet: self.quiet(interface.tag, situation),
-            witnesses: self.networks[&interface.tag].witnesses.iter().copied().map(octets).collect(),
+            witnesses: self.networks[&interface.tag].witnesses.iter().map(|it| octets(it.address)).collect(),
         };
         Advert {
             machine: self.group.machine.clone(),
             serial: 0,
             sequence: self.sequence,
+            reigns: self.reigns,
             active: self.is_active(),
             term: if let Role::Active { term } = self.role { term } else { 0 },
             highest_term: self.highest_term,

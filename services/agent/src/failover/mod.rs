@@ -26,7 +26,7 @@ use crate::config::{Group, Mac, Tag};
 use crate::kernel::links::Indices;
 
 /// An announcement is repeated after this, then ever less often up to the second: any one may be lost.
-const ANNOUNCE: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(60)];
+const ANNOUNCE: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(180)];
 
 /// What the rest of the agent tells the election.
 #[derive(Clone, PartialEq)]
@@ -91,6 +91,13 @@ pub struct PeerPath {
 struct Heard {
     address: IpAddr,
     mac: Mac,
+}
+
+/// Who has this address? A question that names a MAC spares all others on the network: when a network is slow, every
+/// group on it asks at once, and broadcasts would keep it slow.
+struct Question {
+    address: IpAddr,
+    of: Option<Mac>,
 }
 
 pub struct Failover {
@@ -158,13 +165,16 @@ impl Failover {
             }
             for (tag, wire) in wires.iter().filter(|(tag, _)| readable.contains(*tag)) {
                 wire.adverts(group).into_iter().for_each(|advert| election.hear_peer(*tag, advert));
-                wire.neighbours().into_iter().for_each(|heard| election.hear_neighbour(*tag, heard));
             }
             let mut round = false;
             if Instant::now() >= next_tick {
                 (next_tick, ticks) = (Instant::now() + group.advert / 2, ticks + 1);
-                for (tag, address) in election.tick() {
-                    group.interface(tag).inspect(|interface| wires[&tag].ask(interface, address));
+                // Only a tick weighs them, so no other host's broadcast need wake this thread.
+                for (tag, wire) in &wires {
+                    wire.neighbours().into_iter().for_each(|heard| election.hear_neighbour(*tag, heard));
+                }
+                for (tag, question) in election.tick() {
+                    group.interface(tag).inspect(|interface| wires[&tag].ask(interface, &question));
                 }
                 round = ticks % 2 == 1;
             }
@@ -189,9 +199,9 @@ impl Failover {
         }
     }
 
-    /// Returns the networks with something to read.
+    /// Returns the networks with adverts to read.
     fn wait(&self, wires: &BTreeMap<Tag, Wire>, until: Instant) -> Result<Vec<Tag>> {
-        let sockets = || wires.iter().flat_map(|(tag, wire)| wire.sockets().map(|socket| (*tag, socket)));
+        let sockets = || wires.iter().flat_map(|(tag, wire)| wire.advert_sockets().map(|socket| (*tag, socket)));
         let polled = sockets().map(|(_, socket)| socket).chain([self.bell.as_fd()]);
         let mut polled: Vec<_> = polled.map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN)).collect();
         let timeout = until.saturating_duration_since(Instant::now()).try_into()?;
@@ -232,7 +242,7 @@ impl Announcer {
                     before.get(&(interface.tag, address)).copied().unwrap_or((now, Duration::ZERO));
                 if due <= now {
                     wires[&interface.tag].announce(interface, address);
-                    pause = (pause * 3).clamp(ANNOUNCE[0], ANNOUNCE[1]);
+                    pause = (pause * 6).clamp(ANNOUNCE[0], ANNOUNCE[1]);
                     due = now + pause;
                 }
                 self.schedule.insert((interface.tag, address), (due, pause));

@@ -87,7 +87,7 @@ impl World {
 
     fn step(&mut self, own: usize) {
         let group = self.machines[own].situation.group.clone();
-        for (tag, asked) in self.machines[own].election.tick() {
+        for (tag, super::Question { address: asked, .. }) in self.machines[own].election.tick() {
             let network = group.interfaces.iter().position(|interface| interface.tag == tag).unwrap();
             let holders = self.machines.iter().filter(|it| it.connected[network] && it.standing().active);
             let answers: Vec<_> = match asked == address(network, MOVING) {

@@ -10,18 +10,19 @@ use std::os::fd::{AsFd, BorrowedFd};
 use prost::Message;
 use socket2::{Domain, Protocol, SockAddr, SockAddrStorage, Socket, Type};
 
-use super::{Advert, Heard};
+use super::{Advert, Heard, Question};
 use crate::PEER_PORT;
 use crate::config::{Group, Interface, Mac, from_octets, octets};
 
 const ARP_REQUEST_HEADER: [u8; 8] = [0, 1, 8, 0, 6, 4, 0, 1];
+const EVERYONE: Mac = [0xff; 6];
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
 const OVERRIDE: u8 = 0x20;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
-/// A flood must not keep the election from its ticks.
-const MAX_READS: usize = 64;
+/// More than a socket holds, yet a flood cannot keep the election from its ticks.
+const MAX_READS: usize = 1024;
 
 pub struct Wire {
     index: u32,
@@ -48,13 +49,12 @@ impl Wire {
             }
         }
         let arp = Socket::new(Domain::PACKET, Type::DGRAM.nonblocking(), None)?;
-        arp.bind(&broadcast(index))?;
+        arp.bind(&link_address(index, EVERYONE))?;
         Ok(Self { index, adverts, arp, discovery })
     }
 
-    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let adverts = self.adverts.iter().map(|(_, socket)| socket.as_fd());
-        adverts.chain([&self.arp].into_iter().chain(&self.discovery).map(AsFd::as_fd))
+    pub fn advert_sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.adverts.iter().map(|(_, socket)| socket.as_fd())
     }
 
     /// Like all that is sent here, it may be lost without a word.
@@ -64,9 +64,9 @@ impl Wire {
         }
     }
 
-    pub fn ask(&self, interface: &Interface, address: IpAddr) {
+    pub fn ask(&self, interface: &Interface, &Question { address, of }: &Question) {
         match (address, interface.own_like(address)) {
-            (IpAddr::V4(_), Some(own)) => self.send_arp(interface.mac, own, address),
+            (IpAddr::V4(_), Some(own)) => self.send_arp(interface.mac, own, address, of.unwrap_or(EVERYONE)),
             (IpAddr::V6(address), _) => {
                 let group = SOLICITED_NODES | Ipv6Addr::from_bits(address.to_bits() & 0xff_ffff);
                 self.send_discovery([SOLICITATION, 0, 1], interface.mac, address, group);
@@ -77,7 +77,7 @@ impl Wire {
 
     pub fn announce(&self, interface: &Interface, address: IpAddr) {
         match address {
-            IpAddr::V4(_) => self.send_arp(interface.mac, address, address),
+            IpAddr::V4(_) => self.send_arp(interface.mac, address, address, EVERYONE),
             IpAddr::V6(address) => self.send_discovery([ADVERTISEMENT, OVERRIDE, 2], interface.mac, address, ALL_NODES),
         }
     }
@@ -111,9 +111,9 @@ impl Wire {
         heard
     }
 
-    fn send_arp(&self, mac: Mac, sender: IpAddr, target: IpAddr) {
+    fn send_arp(&self, mac: Mac, sender: IpAddr, target: IpAddr, to: Mac) {
         let packet = [&ARP_REQUEST_HEADER[..], &mac, &octets(sender), &[0; 6], &octets(target)].concat();
-        _ = self.arp.send_to(&packet, &broadcast(self.index));
+        _ = self.arp.send_to(&packet, &link_address(self.index, to));
     }
 
     /// The kernel fills in the checksum.
@@ -140,7 +140,7 @@ fn read_discovery(packet: &[u8], from: Ipv6Addr) -> Option<Heard> {
 }
 
 /// Where ARP is sent on a link, and what a socket binds to receive it.
-fn broadcast(index: u32) -> SockAddr {
+fn link_address(index: u32, [a, b, c, d, e, f]: Mac) -> SockAddr {
     let mut storage = SockAddrStorage::zeroed();
     // SAFETY: the storage is large enough for any address, and is then given with the family and size of what it holds.
     unsafe {
@@ -151,7 +151,7 @@ fn broadcast(index: u32) -> SockAddr {
             sll_hatype: 0,
             sll_pkttype: 0,
             sll_halen: 6,
-            sll_addr: [0xff; 8],
+            sll_addr: [a, b, c, d, e, f, 0, 0],
         };
         SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as libc::socklen_t)
     }

@@ -24,6 +24,7 @@ use crate::decision::Decision;
 use crate::failover::{Failover, Standing};
 use crate::kernel::conntrack::{Conntrack, Flow, Key, Translation};
 use crate::kernel::settings;
+use crate::rules::Rules;
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// A new leader leaves its predecessor's table alone for this long, while stray packets still pass there.
@@ -54,6 +55,8 @@ impl Flows {
             copied: HashMap::new(),
             born: Instant::now(),
             walks: 0,
+            rules: Rules::open()?,
+            idle_at: None,
         };
         crate::spawn_vital("flows", move || walker.run(&inbox))?;
         copy::receive(failover.clone())?;
@@ -92,6 +95,10 @@ struct Walker {
     copied: HashMap<Key, Copied>,
     born: Instant,
     walks: u8,
+    /// For their counters.
+    rules: Rules,
+    /// The traffic before the last walk, if that met no flow.
+    idle_at: Option<u64>,
 }
 
 struct Copied {
@@ -111,6 +118,7 @@ impl Walker {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 first => first.ok(),
             };
+            let asked = first.is_some();
             let flush = first.into_iter().chain(inbox.try_iter()).fold(None, |flush, request| match request {
                 Request::Flush(peer, reply) => Some((peer, reply)),
                 Request::Walk => flush,
@@ -126,7 +134,12 @@ impl Walker {
             }
             // A machine that has just resigned sends what it learnt since the last walk.
             if standing.active || was_active {
-                self.walk(flush.is_some() || !standing.active)?;
+                // A walk visits every bucket, however few flows there are. Until it is settled, peers may add some.
+                let traffic = self.traffic();
+                if asked || flush.is_some() || !standing.settled || traffic.is_none() || traffic != self.idle_at {
+                    let met = self.walk(flush.is_some() || !standing.active)?;
+                    self.idle_at = traffic.filter(|_| !met);
+                }
                 let confirmed = self.links.finish(flush.as_ref().map(|(peer, _)| peer.as_str()));
                 flush.map(|(_, reply)| reply.send(confirmed));
             }
@@ -139,14 +152,22 @@ impl Walker {
         }
     }
 
+    /// The bytes that have passed the listeners. None while the rules are being swapped.
+    fn traffic(&mut self) -> Option<u64> {
+        let counters = self.rules.counters().inspect_err(|_| self.rules.find_table()).ok()?;
+        Some(counters.values().map(|counts| counts.bytes_in + counts.bytes_out).sum())
+    }
+
+    /// Returns whether it met a flow.
     /// Connections that are still opening are worth copying only when the peer is about to need them.
-    fn walk(&mut self, opening_too: bool) -> Result<()> {
-        let Some(decision) = self.decision.load_full() else { return Ok(()) };
+    fn walk(&mut self, opening_too: bool) -> Result<bool> {
+        let Some(decision) = self.decision.load_full() else { return Ok(true) };
         let Self { links, copied, .. } = self;
         self.walks = self.walks.wrapping_add(1);
         let (walk, now) = (self.walks, self.born.elapsed().as_secs() as u32);
-        let (mut tally, mut suspects) = (Tally::new(&decision), Vec::new());
+        let (mut tally, mut suspects, mut met) = (Tally::new(&decision), Vec::new(), false);
         self.table.each(|flow, message| {
+            met = true;
             if flow.is_closed() {
                 return;
             }
@@ -177,7 +198,7 @@ impl Walker {
         self.table.flush()?;
         let (entries, capacity) = settings::table_use()?;
         crate::publish(&self.census, tally.finish(entries, capacity));
-        Ok(())
+        Ok(met)
     }
 
     /// Notices the end of the last connection that only this machine can carry.

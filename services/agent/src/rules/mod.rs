@@ -44,10 +44,13 @@ pub struct Rules {
 impl Rules {
     pub fn open() -> Result<Self> {
         let rules = Self { installed: None.into(), table: TABLES[1].into(), netlink: Netlink::open()?.into() };
-        if rules.has_hooks(TABLES[0]) {
-            rules.table.set(TABLES[0]);
-        }
+        rules.find_table();
         Ok(rules)
+    }
+
+    /// Turns to the table that is in force.
+    pub fn find_table(&self) {
+        self.table.set(TABLES[usize::from(!self.has_hooks(TABLES[0]))]);
     }
 
     /// `front` is the index of the default network's link. One call at a time.
