@@ -58,7 +58,11 @@ pub async fn under_cpu_load(scene: &Scene) -> Result<()> {
     let changes = || machines.iter().map(|it| it.console().matches("changed role").count()).sum::<usize>();
     let before = changes();
     for _ in 0..4 * std::thread::available_parallelism()?.get() {
-        std::thread::spawn(|| while SPINNING.load(Ordering::Relaxed) {});
+        std::thread::spawn(|| {
+            while SPINNING.load(Ordering::Relaxed) {
+                std::hint::spin_loop()
+            }
+        });
     }
     let sample = Load::Requests.run(&scene.client, scene.frontend(), STRESS).await;
     SPINNING.store(false, Ordering::Relaxed);

@@ -27,7 +27,7 @@ const UNIVERSE: u8 = 6;
 
 #[derive(Clone, Debug)]
 enum Step {
-    Apply(AddressPool),
+    Apply(Box<AddressPool>),
     Delete(String),
     Allocate { spec: AllocationSpec, labels: Labels, dry_run: bool },
     Release { which: Index, dry_run: bool },
@@ -87,7 +87,7 @@ fn step() -> impl Strategy<Value = Step> {
     let labels = btree_map(word(&["x", "y"]), word(&["1", "2", "3", "z"]), 0..3);
     let dry_run = || proptest::bool::weighted(0.1);
     prop_oneof![
-        4 => pool().prop_map(Step::Apply),
+        4 => pool().prop_map(|pool| Step::Apply(Box::new(pool))),
         1 => pool_name().prop_map(Step::Delete),
         24 => (spec, labels, dry_run()).prop_map(|(spec, labels, dry_run)| Step::Allocate { spec, labels, dry_run }),
         8 => (any::<Index>(), dry_run()).prop_map(|(which, dry_run)| Step::Release { which, dry_run }),
@@ -200,7 +200,7 @@ impl Slow {
 
     fn take(&mut self, step: Step, ledger: &mut Ledger) {
         match step {
-            Step::Apply(pool) => self.put_pool(&pool.metadata.name.clone(), Some(pool), ledger),
+            Step::Apply(pool) => self.put_pool(&pool.metadata.name.clone(), Some(*pool), ledger),
             Step::Delete(name) => {
                 let mut waiting = self.pools.get(&name).filter(|_| self.users(&name) > 0).cloned();
                 waiting.iter_mut().for_each(|pool| pool.metadata.delete_time = Some(Default::default()));
