@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use fairlead_proto::v1::Allocation;
-
 use fairlead_tests::kube::{KubeLab, node, service};
+use fairlead_tests::usage::peak_mib;
 use fairlead_tests::{Stack, eventually, samples};
 use futures::{StreamExt, stream};
 use reqwest::Method;
@@ -29,8 +29,8 @@ pub async fn run(only: Option<&str>) -> anyhow::Result<()> {
     if wanted(only, "services") {
         services().await?;
     }
-    if wanted(only, "memory") {
-        memory().await?;
+    if wanted(only, "large") {
+        large_cluster().await?;
     }
     Ok(())
 }
@@ -159,20 +159,28 @@ fn real_node(index: usize) -> Value {
     node
 }
 
-async fn memory() -> anyhow::Result<()> {
+async fn large_cluster() -> anyhow::Result<()> {
+    let ((small, _), (large, peak)) = (serve_existing(500).await?, serve_existing(5000).await?);
+    figure("5,000 Nodes: from the shim's start until all are served", large, "s", Target::None);
+    figure("  against a tenth of them", large / small, "x", Target::AtMost(12.0));
+    figure("5,000 Nodes: the shim's peak memory", peak, "MiB", Target::AtMost(60.0));
+    Ok(())
+}
+
+/// Seconds until the Nodes have their ranges and a Service its balancer, and the shim's peak memory.
+async fn serve_existing(count: usize) -> anyhow::Result<(f64, f64)> {
     let (lab, stack) = tokio::join!(KubeLab::api_server(), Stack::start());
     stack.apply_ready(NETWORK).await;
     lab.install_crds().await;
-    let nodes: Vec<_> = (0..5000).map(real_node).collect();
+    let nodes: Vec<_> = (0..count).map(real_node).collect();
     stream::iter(&nodes).for_each_concurrent(32, async |node| _ = lab.create(NODES, node).await).await;
     let shim = lab.shim(&stack, &format!("{ALLOCATING} --network nodes")).await;
+    let started = Instant::now();
     create_and_await(&lab, SERVICES, &[service("web", json!({}), json!({}))], "/status/loadBalancer/ingress").await?;
     // It joins the queue behind all the others.
-    lab.create(NODES, &real_node(5000)).await;
-    lab.field(&format!("{NODES}/worker-5000.cluster.example.com"), "/spec/podCIDR").await;
-    ensure!(stack.client.list::<Allocation>("kube.fairlead.dev/cluster").await?.len() == 5001);
-
-    let peak = fairlead_tests::usage::peak_mib(shim.process.id().context("the shim has ended")?)?;
-    figure("5,000 Nodes: the shim's peak memory", peak, "MiB", Target::AtMost(60.0));
-    Ok(())
+    lab.create(NODES, &real_node(count)).await;
+    lab.field(&format!("{NODES}/worker-{count}.cluster.example.com"), "/spec/podCIDR").await;
+    let seconds = started.elapsed().as_secs_f64();
+    ensure!(stack.client.list::<Allocation>("kube.fairlead.dev/cluster").await?.len() == count + 1);
+    Ok((seconds, peak_mib(shim.process.id().context("the shim has ended")?)?))
 }

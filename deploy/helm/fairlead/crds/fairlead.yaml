@@ -546,7 +546,7 @@ spec:
                 type: integer
                 minimum: 0
                 maximum: 4294967295
-                description: "Time between VRRP adverts: 50 on the host cloud and 200 on OpenStack by default."
+                description: "Time between failover adverts: 50 on the host cloud and 200 on OpenStack by default."
               ssh:
                 type: object
                 properties:
