@@ -256,3 +256,29 @@ async fn machines_outlive_the_service_and_come_back_after_down_and_up() {
     assert!(!disk.exists());
     stack.assert_clean().await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_restart_of_the_service_loses_no_packet() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let (net, web) = (cloud.create("net", network(&CIDRS, "")).await, cloud.group("web").await);
+    // Many rules make the kernel take its time over a change of tables.
+    let rules = (1..2000).map(tcp).chain([SecurityRule { protocol: Some(17), ..tcp(8080) }]);
+    cloud.add_rules(&web, rules.collect()).await.unwrap();
+    cloud.machine("client", "idle", [port(&net, &CLIENT, None)]).await;
+    cloud.machine("web", "echo", [port(&net, &WEB, Some(&[&web]))]).await;
+    let client = stack.machine("client");
+    eventually("it answers", async || Ok(client.ask(echo(WEB[0])).await?)).await;
+
+    let socket = client.udp(([0; 4], 0).into());
+    let questions = tokio::spawn(async move {
+        loop {
+            socket.send_to(b"?", echo(WEB[0])).await.unwrap();
+            timeout(Duration::from_secs(3), socket.recv(&mut [0; 64])).await.expect("no packet is lost").unwrap();
+        }
+    });
+    for _ in 0..5 {
+        stack.restart("host").await;
+    }
+    assert!(timeout(Duration::from_secs(4), questions).await.is_err(), "a packet was lost");
+}

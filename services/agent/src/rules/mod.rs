@@ -64,11 +64,13 @@ impl Rules {
         let old = self.table.get();
         if fresh {
             let new = TABLES[usize::from(old == TABLES[0])];
-            let mut steps = vec![discard(new) + &expand(include_str!("table.nft"), new, front)];
+            let mut steps = vec![clear("delete", new) + &expand(include_str!("table.nft"), new, front)];
             steps.extend(plan.steps_from(&before, new, &self.counters().unwrap_or_default()));
-            steps.push(expand(include_str!("hooks.nft"), new, front) + &discard(old));
+            steps.push(expand(include_str!("hooks.nft"), new, front) + &clear("flush", old));
             run(steps).await?;
             self.table.set(new);
+            // A deleted table's rules run on for a moment with its maps empty, and would refuse every new flow.
+            nft(&clear("delete", old)).await?;
         } else {
             run(plan.steps_from(&before, old, &Counters::new())).await?;
         }
@@ -137,8 +139,9 @@ fn count(counters: &mut Counters, element: &[u8], address_bytes: usize) -> Optio
     Some(())
 }
 
-fn discard(table: &str) -> String {
-    format!("add table inet {table}\ndelete table inet {table}\n")
+/// Works whether or not the table exists.
+fn clear(verb: &str, table: &str) -> String {
+    format!("add table inet {table}\n{verb} table inet {table}\n")
 }
 
 fn expand(template: &str, table: &str, front: u32) -> String {

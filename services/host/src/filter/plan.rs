@@ -31,10 +31,13 @@ impl Loaded {
     pub(super) fn replacing(old: &[&str], world: &World, seed: u32) -> (Self, Vec<String>) {
         let mut loaded = Self { table: format!("{TABLE_PREFIX}{seed}"), epoch: seed, subjects: BTreeMap::new() };
         let mut steps = loaded.steps(world);
-        let retire: String = old.iter().map(|table| format!("delete {table}\n")).collect();
-        steps.switch.push(ruleset::hook(&loaded.table) + &loaded.next_epoch() + &retire);
+        let retire = |verb| old.iter().map(|table| format!("{verb} {table}\n")).collect::<String>();
+        steps.switch.push(ruleset::hook(&loaded.table) + &loaded.next_epoch() + &retire("flush"));
         steps.load.insert(0, ruleset::declare(&loaded.table));
-        (loaded, steps.transactions())
+        // A deleted table's rules run on for a moment with its maps empty, and would refuse everything.
+        let mut transactions = steps.transactions();
+        transactions.extend((!old.is_empty()).then(|| retire("delete")));
+        (loaded, transactions)
     }
 
     /// Gives the transactions that lead to `world`.

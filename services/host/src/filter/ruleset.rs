@@ -231,7 +231,7 @@ pub(super) fn hook(table: &str) -> String {
                 type filter hook prerouting priority raw
                 ct zone set meta mark map @zones
             }}
-            chain cross {{ type filter hook forward priority filter; policy drop; }}
+            chain cross {{ type filter hook forward priority filter; }}
         }}\n"
     )
 }
@@ -242,6 +242,7 @@ pub(super) fn start_epoch(table: &str, epoch: u32) -> String {
         add rule inet {table} admit ct mark set {epoch} accept
         flush chain inet {table} cross
         add rule inet {table} cross ct mark {epoch} accept
-        add rule inet {table} cross jump judge\n"
+        add rule inet {table} cross jump judge
+        add rule inet {table} cross drop\n"
     )
 }
