@@ -40,7 +40,7 @@ pub struct Control {
     encoded: watch::Sender<Vec<u8>>,
     /// Why the latest configuration is not in use.
     pub rejection: watch::Sender<Option<String>>,
-    /// With the trace that it belongs to.
+    /// With the trace of its configuration.
     reports: watch::Sender<Option<(AgentReport, String)>>,
     /// How things stand with the gateway, for people.
     pub connection: RefCell<String>,
@@ -80,10 +80,8 @@ impl Control {
     /// Sends it as soon as possible, unless it says nothing new.
     pub fn report(&self, report: AgentReport, traceparent: &str) {
         self.reports.send_if_modified(|held| {
-            let generation = held.as_ref().map(|(held, _)| held.generation);
-            let trace = if generation == Some(report.generation) { "" } else { traceparent };
             let news = held.as_ref().is_none_or(|(held, _)| *held != report);
-            *held = Some((report, trace.to_owned()));
+            *held = Some((report, traceparent.to_owned()));
             news
         });
     }
@@ -139,11 +137,13 @@ impl Control {
 
     /// Starts with the latest, which a control plane that has just started lacks.
     async fn send_reports(&self, client: &Client) -> Result<()> {
-        let mut reports = self.reports.subscribe();
+        let (mut reports, mut traced) = (self.reports.subscribe(), None);
         loop {
             let latest = reports.borrow_and_update().clone();
             if let Some((report, trace)) = latest {
-                client.in_trace(&trace).call(REPORT, &report).await?;
+                // Only the first report on a generation is an answer to what caused it.
+                let is_first = traced.replace(report.generation) != Some(report.generation);
+                client.in_trace(if is_first { &trace } else { "" }).call(REPORT, &report).await?;
             }
             reports.changed().await?;
         }
