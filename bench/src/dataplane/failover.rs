@@ -14,23 +14,33 @@ use crate::report::{Target, figure, median, milliseconds, percentile};
 const STRESS: Duration = Duration::from_secs(300);
 /// Between tries, each on a new connection, so that TCP's own backoff is not measured.
 const PACE: Duration = Duration::from_millis(2);
+const COURSE: Duration = Duration::from_secs(1);
 
 pub async fn gap(scene: &Scene) -> Result<()> {
-    for (what, links) in [("its default network", &[0][..]), ("its other network", &[1]), ("all networks", &[0, 1])] {
+    for (what, links) in
+        [("its default network", &[0_usize][..]), ("its other network", &[1]), ("all networks", &[0, 1])]
+    {
         let mut gaps = Vec::new();
         for _ in 0..5 {
             let active = settled(scene).await?;
-            links.iter().for_each(|link| active.cut_link(*link));
-            gaps.push(until_served(scene).await?);
+            let victim = active.clone();
+            gaps.push(longest_gap(scene, move || links.iter().for_each(|link| victim.cut_link(*link))).await?);
             links.iter().for_each(|link| active.mend_link(*link));
         }
         figure(&format!("gap when the active machine loses {what}, median"), median(&gaps), "ms", Target::None);
         figure("  the longest of five", percentile(&gaps, 1.0), "ms", Target::AtMost(250.0));
     }
-    let (active, killed) = (settled(scene).await?, Instant::now());
-    tokio::task::spawn_blocking(move || active.power_off()).await?;
-    until_served(scene).await?;
-    figure("gap when the active machine dies", milliseconds(killed), "ms", Target::AtMost(250.0));
+    let mut gaps = Vec::new();
+    for _ in 0..3 {
+        let active = settled(scene).await?;
+        gaps.push(longest_gap(scene, move || active.power_off()).await?);
+    }
+    figure(
+        "gap when the active machine dies, the longest of three",
+        percentile(&gaps, 1.0),
+        "ms",
+        Target::AtMost(250.0),
+    );
     Ok(())
 }
 
@@ -40,15 +50,18 @@ async fn settled(scene: &Scene) -> Result<HostMachine> {
     Ok(scene.settled().await.remove(0))
 }
 
-async fn until_served(scene: &Scene) -> Result<f64> {
-    let (started, mut pace) = (Instant::now(), interval(PACE));
-    loop {
+/// Milliseconds between two answers, at most, while the fault takes its course.
+async fn longest_gap(scene: &Scene, fault: impl FnOnce() + Send + 'static) -> Result<f64> {
+    let (started, mut answered, mut longest) = (Instant::now(), Instant::now(), 0.0_f64);
+    let (fault, mut pace) = (tokio::task::spawn_blocking(fault), interval(PACE));
+    while answered - started < COURSE {
         pace.tick().await;
         if timeout(PACE * 2, scene.client.get(scene.frontend())).await.is_ok_and(|reply| reply.is_ok()) {
-            return Ok(milliseconds(started));
+            longest = longest.max(milliseconds(std::mem::replace(&mut answered, Instant::now())));
         }
         ensure!(started.elapsed() < PATIENCE, "no machine took over");
     }
+    Ok(fault.await.map(|()| longest)?)
 }
 
 /// Four spinning threads a core, and all the requests that the rest of the time allows.

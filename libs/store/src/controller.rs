@@ -178,11 +178,14 @@ impl<R: Reconciler> Controller<R> {
     fn start_due(&mut self) {
         while let Some((key, waited)) = self.queue.start() {
             let view = self.store.view();
-            let Some(resource) =
-                view.record(&key).and_then(|it| it.shared::<R::Kind>()).filter(|_| self.may_work_on(&key, &view))
-            else {
+            let stored = view.record(&key).and_then(|it| it.shared::<R::Kind>());
+            let Some(resource) = stored.clone().filter(|_| self.may_work_on(&key, &view)) else {
+                let cause = self.queue.cause(&key);
                 self.metrics.ended(&key, &Finish::Gone);
                 self.queue.finish(&key, Finish::Gone, 0);
+                if stored.is_some_and(|it| !it.is_ready()) {
+                    self.queue.remember(&key, cause);
+                }
                 continue;
             };
             self.metrics.started(&key, waited);

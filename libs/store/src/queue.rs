@@ -68,6 +68,13 @@ impl Queue {
         }
     }
 
+    /// Keeps the trace of work that is another replica's for now, since its lease may come here before it is done.
+    pub(crate) fn remember(&mut self, key: &Key, cause: Cause) {
+        if !cause.is_none() {
+            self.entries.entry(key.clone()).or_default().cause = Some((cause, Instant::now()));
+        }
+    }
+
     pub(crate) fn cause(&self, key: &Key) -> Cause {
         let cause = self.entries.get(key).and_then(|entry| entry.cause.as_ref());
         cause.filter(|(_, since)| since.elapsed() < TRACED).map(|(cause, _)| cause.clone()).unwrap_or_default()

@@ -25,6 +25,9 @@ pub(super) struct Running {
     child: Option<Child>,
     /// The commands that last configured it.
     script: String,
+    /// Keeps its network whole after its death. A namespace that the kernel takes apart loses its rules before its
+    /// links, and would answer a balancer's connections with resets, as no machine without power does.
+    network: File,
 }
 
 impl Launcher {
@@ -58,7 +61,12 @@ impl Starting {
     pub(super) fn booted(mut self, sandbox: &Sandbox) -> anyhow::Result<Running> {
         let said = std::io::read_to_string(self.0.stdout.take().expect("it is piped"))?;
         if let Some(init) = sandbox.init().filter(|_| said == init::READY) {
-            return Ok(Running { init, child: Some(self.0), script: String::new() });
+            return Ok(Running {
+                init,
+                child: Some(self.0),
+                script: String::new(),
+                network: sandbox.namespace("net")?,
+            });
         }
         let status = self.0.wait()?;
         anyhow::bail!("{}", if said.is_empty() { format!("its init ended with {status}") } else { said })
@@ -66,8 +74,9 @@ impl Starting {
 }
 
 impl Running {
-    pub(super) fn adopted(init: Process, script: String) -> Self {
-        Self { init, child: None, script }
+    /// None if it has just ended.
+    pub(super) fn adopted(sandbox: &Sandbox, script: String) -> Option<Self> {
+        Some(Self { init: sandbox.init()?, child: None, script, network: sandbox.namespace("net").ok()? })
     }
 
     pub(super) fn pid(&self) -> u32 {
@@ -82,10 +91,13 @@ impl Running {
         ended
     }
 
-    pub(super) fn stop(mut self) -> std::io::Result<()> {
-        self.init.kill()?;
-        self.has_ended();
-        Ok(())
+    /// Gives its network, which lives until that is dropped.
+    pub(super) fn stop(mut self) -> std::io::Result<File> {
+        if !self.has_ended() {
+            self.init.kill()?;
+            self.has_ended();
+        }
+        Ok(self.network)
     }
 
     /// Runs the script in the sandbox, unless that was the last one. The first lets its image start.

@@ -39,6 +39,8 @@ pub(crate) struct Wiring {
     gateway: String,
     launcher: Launcher,
     running: BTreeMap<String, Running>,
+    /// The networks of sandboxes that have ended, until their links are gone.
+    dead: Vec<fs::File>,
     /// What the fabric is known to have.
     links: Option<Links>,
     /// The world that was last followed to the end, and when to look again even so.
@@ -59,18 +61,26 @@ impl Wiring {
         let (mut running, mut report) = (BTreeMap::new(), Report::default());
         for sandbox in state.sandboxes().iter().filter(|sandbox| sandbox.id() != fabric.id()) {
             let script = fs::read_to_string(sandbox.folder().join(Sandbox::WIRED)).ok();
-            match (sandbox.init(), script) {
-                (Some(init), Some(script)) => {
-                    running.insert(sandbox.id(), Running::adopted(init, script));
-                    report.power.insert(sandbox.id(), Power::On);
-                }
-                (None, Some(_)) => drop(report.power.insert(sandbox.id(), Power::Off)),
+            let Some(script) = script else {
                 // It was starting when the service stopped, and starts again.
-                (Some(init), None) => init.kill()?,
-                (None, None) => {}
-            }
+                sandbox.init().map(|init| init.kill()).transpose()?;
+                continue;
+            };
+            let adopted = Running::adopted(sandbox, script);
+            report.power.insert(sandbox.id(), if adopted.is_some() { Power::On } else { Power::Off });
+            running.extend(adopted.map(|adopted| (sandbox.id(), adopted)));
         }
-        Ok(Self { state, gateway, launcher, running, links: None, followed: None, report, reported: Report::default() })
+        Ok(Self {
+            state,
+            gateway,
+            launcher,
+            running,
+            dead: Vec::new(),
+            links: None,
+            followed: None,
+            report,
+            reported: Report::default(),
+        })
     }
 
     /// The report, if it has changed since the last call.
@@ -83,7 +93,8 @@ impl Wiring {
 
     /// Returns once the world's sandboxes and links are in place. One guest's failure is only reported.
     pub(crate) fn follow(&mut self, world: &Arc<World>) -> anyhow::Result<()> {
-        for (id, _) in self.running.extract_if(.., |_, running| running.has_ended()) {
+        for (id, running) in self.running.extract_if(.., |_, running| running.has_ended()) {
+            self.dead.extend(running.stop());
             tracing::warn!(sandbox = id, "its init has ended");
             self.report.power.insert(id, Power::Off);
             self.followed = None;
@@ -107,7 +118,7 @@ impl Wiring {
         // A sandbox's old links must be gone before it starts again.
         let is_router = |id: &String| layout.guests.get(id).is_some_and(|guest| guest.boot.image == Image::Router);
         let restarts = self.report.power.extract_if(.., |id, power| *power != Power::On && is_router(id)).count();
-        if restarts > 0 || self.links.is_none() {
+        if restarts > 0 || self.links.is_none() || !self.dead.is_empty() {
             self.link(layout)?;
         }
         self.boot(layout);
@@ -131,7 +142,7 @@ impl Wiring {
     fn remove_unwanted(&mut self, layout: &Layout) -> anyhow::Result<()> {
         let is_unwanted = |id: &String| !layout.guests.contains_key(id) && *id != self.state.fabric().id();
         for sandbox in self.state.sandboxes().iter().filter(|sandbox| is_unwanted(&sandbox.id())) {
-            self.running.remove(&sandbox.id()).map(Running::stop).transpose()?;
+            self.dead.extend(self.running.remove(&sandbox.id()).map(Running::stop).transpose()?);
             self.report.power.remove(&sandbox.id());
             fs::remove_dir_all(sandbox.folder())?;
             // Its successor may have links of the same names.
@@ -178,6 +189,7 @@ impl Wiring {
             self.state.fabric().in_network(|| attempt().or_else(|_| attempt()).or_else(|_| attempt()))??;
         }
         self.links = Some(wanted);
+        self.dead.clear();
         Ok(())
     }
 

@@ -88,7 +88,10 @@ impl Agents {
                 for group in topology::groups_changed(change, &commit.view) {
                     // It keeps the cause for an agent that has yet to boot.
                     let bell = bells.entry(group.clone()).or_default();
-                    bell.send_modify(|cause| *cause = spec::or(change.cause.clone(), cause.clone()));
+                    // An agent's own calls change its Member, each in a trace of its own.
+                    let own = change.key.kind() == Member::KIND;
+                    let new = if own { Cause::default() } else { change.cause.clone() };
+                    bell.send_modify(|cause| *cause = spec::or(new, cause.clone()));
                     if commit.view.record(&group).is_none() {
                         bells.remove(&group);
                     }
