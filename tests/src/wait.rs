@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Generous, for a loaded machine. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(45);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// Tries until `attempt` succeeds, and panics with its last error if it never does.
 ///

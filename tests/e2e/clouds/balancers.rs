@@ -56,7 +56,7 @@ async fn the_example_does_what_its_comment_says() {
     stack.assert_clean().await;
 
     delete_all(&stack, &yaml).await;
-    assert_eq!(project.marked().await, [""; 0]);
+    project.assert_empty().await;
 }
 
 #[tokio::test]

@@ -37,7 +37,7 @@ async fn changed_credentials_are_taken_up_at_once_and_never_shown() {
     fs::remove_file(project.folder().join("secure.yaml")).unwrap();
     stack.restart("lbm").await;
     delete_all(&stack, &yaml).await;
-    assert_eq!(project.marked().await, [""; 0]);
+    project.assert_empty().await;
 
     shown += &(stack.log("lbm") + &stack.log("firewall"));
     assert!(!["wrong-password", "new-secret", &project.password].iter().any(|secret| shown.contains(secret)));

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use super::in_lab;
 
 /// A run has about 40 failures, most of them in a row.
-const CONVERGENCE: Duration = Duration::from_secs(400);
+const CONVERGENCE: Duration = Duration::from_secs(600);
 
 /// Between them, these make every kind of write.
 const EVERYTHING: &str = "

@@ -77,7 +77,7 @@ async fn every_field_of_a_network_and_a_machine_reaches_openstack() {
     .await;
 
     delete_all(&stack, &first).await;
-    assert_eq!(project.marked().await, [""; 0]);
+    project.assert_empty().await;
 }
 
 #[tokio::test]
@@ -123,7 +123,7 @@ async fn all_six_trunk_combinations_are_right_and_go_in_order_whatever_broke() {
     assert!(blocked::<Machine>(&stack, "not", "PortGone").await.contains("detached"));
 
     delete_all(&stack, &yaml(&[])).await;
-    assert_eq!(project.marked().await, [""; 0]);
+    project.assert_empty().await;
     assert_eq!(api.named("ports", "yes-0").await["id"], others);
 }
 

@@ -4,6 +4,7 @@ use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::text;
+use crate::eventually;
 
 /// Paths are those under a service's version, such as `ports/ID`. Their first word tells the service.
 #[derive(Clone)]
@@ -55,8 +56,15 @@ impl Api {
         reply
     }
 
+    /// Neutron fails a listing if one of its items is deleted meanwhile, so that is asked again.
     pub async fn get(&self, path: &str) -> Value {
-        self.must(Method::GET, path, Value::Null).await
+        eventually(&format!("GET {path} is answered"), async || {
+            let (status, reply) = self.call(Method::GET, path, Value::Null).await;
+            anyhow::ensure!(!status.is_server_error(), "{status} {reply}");
+            assert!(status.is_success(), "GET {path}: {status} {reply}");
+            Ok(reply)
+        })
+        .await
     }
 
     pub async fn post(&self, path: &str, body: Value) -> Value {

@@ -160,6 +160,16 @@ impl Project {
         Stack::builder().clouds(self.clouds_file()).env("FAIRLEAD_CLOUD_REFRESH", "3s")
     }
 
+    /// Waits until nothing in the project carries Fairlead's mark.
+    pub async fn assert_empty(&self) {
+        eventually("nothing of Fairlead's is left", async || {
+            let marked = self.marked().await;
+            anyhow::ensure!(marked.is_empty(), "{marked:?}");
+            Ok(())
+        })
+        .await;
+    }
+
     /// Every object in the project that carries Fairlead's mark, as `type name`, in order.
     pub async fn marked(&self) -> Vec<String> {
         let kinds = ["networks", "ports", "security-groups", "trunks", "floatingips", "servers", "os-server-groups"];
