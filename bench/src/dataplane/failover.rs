@@ -46,6 +46,7 @@ pub async fn gap(scene: &Scene) -> Result<()> {
 
 /// The active machine, once traffic has been steady for a while.
 async fn settled(scene: &Scene) -> Result<HostMachine> {
+    scene.settled().await;
     scene.turn(super::Way::Fairlead).await?;
     Ok(scene.settled().await.remove(0))
 }

@@ -140,7 +140,7 @@ impl Scene {
         let well = |it: &LoadBalancer| {
             let (healthy, all) = it.status.healthy.split_once('/').unwrap_or_default();
             let active = it.status.machines.iter().filter(|machine| machine.active()).count();
-            it.is_ready() && healthy == all && active == 1 && !it.is("Degraded")
+            it.is_ready() && it.status.machines.len() == 2 && healthy == all && active == 1 && !it.is("Degraded")
         };
         let mut machines = self.stack.wait_until("web", "is well", well).await.status.machines;
         machines.sort_by_key(|machine| !machine.active());
