@@ -124,11 +124,15 @@ impl Pass<'_> {
             Held::Gone(id) => (id, "deleted"),
             Held::Is(port) if has_run && port.port().device_id != server.id => {
                 let fresh = self.cloud.fetch(ObjectType::Port, &port.id).await?;
-                let running = async || {
-                    let server = self.cloud.fetch(ObjectType::Server, &server.id).await?;
-                    Ok::<_, Error>(server.is_some_and(|it| it.server().state() == ServerState::Running))
-                };
-                if fresh.is_none_or(|it| it.port().device_id == server.id) || !running().await? {
+                // A server that is stopped or on its way out may rightly be without its ports.
+                let needs_it =
+                    async || {
+                        let server = self.cloud.fetch(ObjectType::Server, &server.id).await?;
+                        Ok::<_, Error>(server.is_some_and(|it| {
+                            matches!(it.server().state(), ServerState::Running | ServerState::Failed)
+                        }))
+                    };
+                if fresh.is_none_or(|it| it.port().device_id == server.id) || !needs_it().await? {
                     return Ok(());
                 }
                 (port.id.clone(), "detached")
