@@ -137,7 +137,7 @@ impl<'a> Agent<'a> {
         self.flows.judge_by(decision.clone());
         proxy.open(&decision)?;
         self.rules.apply(&decision, circumstances, indices[&Tag::DEFAULT]).await?;
-        proxy.close_unused(&decision);
+        proxy.close_unused(&decision)?;
         let regrouped = group != known.group;
         self.failover.update(|situation| {
             (situation.group, situation.indices) = (group, indices);

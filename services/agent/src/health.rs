@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpSocket;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -133,13 +134,19 @@ impl Health {
         let mut next = now + Duration::from_secs(3600);
         for (probe, record) in self.records.borrow_mut().iter_mut() {
             if !record.running && record.due.is_none_or(|due| due <= now) {
-                record.due = Some(now + record.start(&probe.check));
+                record.due = Some(next_due(record.due.unwrap_or(now), record.start(&probe.check), now));
                 waiting.push(probe.clone());
             }
             next = next.min(record.due.unwrap_or(now));
         }
         next.max(now + BATCH)
     }
+}
+
+/// It keeps to the beat. Else all checks that a stall made late would go together from then on.
+fn next_due(due: Instant, pause: Duration, now: Instant) -> Instant {
+    let late = (now - due).as_nanos().checked_rem(pause.as_nanos()).unwrap_or(0);
+    now + pause - Duration::from_nanos(late as u64)
 }
 
 impl Record {
@@ -202,7 +209,7 @@ impl Probe {
         if self.check.http_path.is_none() {
             socket.set_linger(Some(Duration::ZERO))?;
         }
-        let mut stream = kernel::connect(socket, self.target).await?;
+        let mut stream = TcpSocket::from_std_stream(socket.into()).connect(self.target.address).await?;
         let Some(path) = &self.check.http_path else { return Ok(None) };
 
         let host: SocketAddr = self.target.address;
@@ -265,6 +272,13 @@ mod tests {
             })
             .collect();
         assert_eq!(verdicts, "-++++------+");
+    }
+
+    #[test]
+    fn a_stall_does_not_bring_checks_together() {
+        let (start, millis) = (Instant::now(), Duration::from_millis);
+        let next = [100, 1900, 7000].map(|due| next_due(start + millis(due), millis(2000), start + millis(7000)));
+        assert_eq!(next, [8100, 7900, 9000].map(|due| start + millis(due)));
     }
 
     #[test]

@@ -1,3 +1,5 @@
+//! Pausing, replacing a machine, and rolling a new default.
+
 use fairlead_proto::v1::MachineGroup;
 use fairlead_proto::{Kind, READY};
 

@@ -1,3 +1,5 @@
+//! What happens to flows when an endpoint fails, leaves or comes.
+
 use std::sync::{Arc, Mutex};
 
 use fairlead_tests::eventually;

@@ -1,3 +1,5 @@
+//! An agent's token and credential.
+
 use fairlead_proto::v1::{AgentReport, ConfigureRequest, MachineGroup, RenewRequest, agent_service};
 use fairlead_proto::{Code, Kind};
 use futures::StreamExt;

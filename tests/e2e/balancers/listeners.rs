@@ -1,8 +1,9 @@
+//! What a listener does with each new flow.
+
 use std::io::ErrorKind;
 
 use fairlead_proto::{Kind, READY};
 use fairlead_tests::eventually;
-use tokio::io::AsyncReadExt;
 
 use super::*;
 
@@ -67,37 +68,6 @@ async fn a_listener_without_a_healthy_endpoint_refuses_and_says_why() {
     assert_eq!(web.status.healthy, "0/2");
     for port in [80, 81] {
         assert_eq!(client.get(at(&web, port)).await.unwrap_err().kind(), ErrorKind::ConnectionRefused, "{port}");
-    }
-    stack.assert_clean().await;
-}
-
-#[tokio::test]
-async fn proxy_protocol_tells_the_backend_the_clients_address() {
-    let stack = Stack::start().await;
-    let client = scene(&stack).await;
-    let backend = stack.machine("web-1").listen(([0; 4], 9000).into());
-    let listeners = "[{port: 1, targetPort: 9000, proxyProtocol: v1}, {port: 2, targetPort: 9000, proxyProtocol: V2}]";
-    let spec = format!("listeners: {listeners}, healthCheck: {{port: 8080}}, endpoints: [{{address: {WEB_1}}}]");
-    let web = serve(&stack, "web", &spec).await;
-
-    for port in [1, 2] {
-        let frontend = at(&web, port);
-        let mut stream = client.connect(frontend).await.unwrap();
-        let local = stream.local_addr().unwrap();
-        stream.write_all(b"hello").await.unwrap();
-        stream.shutdown().await.unwrap();
-        let mut received = Vec::new();
-        backend.accept().await.unwrap().0.read_to_end(&mut received).await.unwrap();
-
-        let (SocketAddr::V4(from), SocketAddr::V4(to)) = (local, frontend) else { panic!("{frontend} is IPv4") };
-        let header = match port {
-            1 => format!("PROXY TCP4 {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port()).into_bytes(),
-            _ => {
-                let ports = [from.port().to_be_bytes(), to.port().to_be_bytes()].concat();
-                [&b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c"[..], &from.ip().octets(), &to.ip().octets(), &ports].concat()
-            }
-        };
-        assert_eq!(received, [&header[..], b"hello"].concat());
     }
     stack.assert_clean().await;
 }

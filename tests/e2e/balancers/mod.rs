@@ -6,6 +6,7 @@ mod health;
 mod identity;
 mod listeners;
 mod networks;
+mod proxy;
 mod sharing;
 
 use std::collections::BTreeMap;

@@ -1,3 +1,5 @@
+//! Clients and endpoints on several networks, and behind routers.
+
 use fairlead_proto::{Kind, READY};
 use tokio::io::AsyncReadExt;
 

@@ -1,3 +1,5 @@
+//! Balancers that share machines or an address.
+
 use fairlead_proto::v1::{FirewallRule, MachineGroup};
 use fairlead_proto::{Kind, READY};
 use fairlead_tests::{eventually, repository};

@@ -9,7 +9,6 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
-use tokio::net::{TcpSocket, TcpStream};
 
 use crate::config::Target;
 
@@ -18,10 +17,6 @@ pub fn socket_towards(target: Target) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(target.address), Type::STREAM.nonblocking(), None)?;
     socket.set_mark(target.network.0)?;
     Ok(socket)
-}
-
-pub async fn connect(socket: Socket, target: Target) -> io::Result<TcpStream> {
-    TcpSocket::from_std_stream(socket.into()).connect(target.address).await
 }
 
 /// A socket on a port of every address of both families. A proxied listener may still have that port on its own address.

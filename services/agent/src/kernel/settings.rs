@@ -6,6 +6,8 @@ use std::fs;
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::OWN_PORTS;
+
 /// A flow with its translation and its place in the hash table.
 const FLOW_BYTES: u64 = 400;
 
@@ -26,7 +28,7 @@ pub fn prepare_machine() -> Result<()> {
         ("ipv4/tcp_tw_reuse", 1),
         ("ipv6/conf/all/accept_dad", 0),
     ])?;
-    set("ipv4/ip_local_port_range", "10000 65535")?;
+    set("ipv4/ip_local_port_range", format_args!("{} {}", OWN_PORTS.start(), OWN_PORTS.end()))?;
 
     // A quarter of the memory. Inside a namespace the size is the host's to choose, and the kernel refuses.
     let memory = rustix::system::sysinfo();
@@ -47,6 +49,11 @@ pub fn prepare_link(name: &str) -> Result<()> {
 
 pub fn forward() -> Result<()> {
     set_all(&[("ipv4/ip_forward", 1), ("ipv6/conf/all/forwarding", 1)])
+}
+
+/// Looking for a packet's socket first spares a proxied packet its route look-up, and is wasted on a forwarded one.
+pub fn favour_sockets(favour: bool) -> Result<()> {
+    set("ipv4/ip_early_demux", u32::from(favour))
 }
 
 /// The arguments are the default idle timeouts, in seconds.

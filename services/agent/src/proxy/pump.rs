@@ -1,130 +1,181 @@
-//! Moves bytes between two sockets. An idle connection holds no buffer, a small message costs one read and
+//! Moves bytes from one socket to another. An idle connection holds no buffer, a small message costs one read and
 //! one write, and a stream is spliced without a copy.
 
-use std::cell::RefCell;
 use std::io;
-use std::net::Shutdown;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
 
-use rustix::net::SendFlags;
+use mio::event::Event;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
-use socket2::SockRef;
-use tokio::io::Interest;
-use tokio::net::TcpStream;
+use socket2::Socket;
 
 const BUFFER_BYTES: usize = 16 << 10;
-const PIPE_BYTES: usize = 256 << 10;
+/// Less than this is cheaper to copy.
+const SMALL_BYTES: usize = 4 << 10;
+const PIPE_BYTES: usize = 1 << 20;
 const MAX_SPARE_PIPES: usize = 16;
-/// The idle timeout is looked at this many times in its course.
-const LOOKS: u32 = 8;
+/// After this many reads, the other connections have their turn.
+const TURN: usize = 4;
+const SPLICE: SpliceFlags = SpliceFlags::MOVE.union(SpliceFlags::NONBLOCK);
 
-thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; BUFFER_BYTES]);
+/// What a worker lends to one connection after another.
+pub struct Scratch {
+    buffer: Vec<u8>,
     /// All empty.
-    static PIPES: RefCell<Vec<(OwnedFd, OwnedFd)>> = const { RefCell::new(Vec::new()) };
+    pipes: Vec<Pipe>,
 }
 
-/// Ends well when both sides have finished sending.
-pub async fn both_ways(client: &TcpStream, server: &TcpStream, mut header: Vec<u8>, idle: Duration) -> io::Result<()> {
-    // A request that has already come goes out in the header's packet.
-    BUFFER.with_borrow_mut(|buffer| {
-        let length = unless_blocked(rustix::io::read(client, &mut buffer[..]).map_err(Into::into))?;
-        header.extend(&buffer[..length.unwrap_or(0)]);
-        io::Result::Ok(())
-    })?;
-    let (moved, half_closed) = (AtomicBool::new(false), AtomicBool::new(false));
-    let direction = async |from, to, first: Vec<u8>| {
-        write_all(to, first).await?;
-        one_way(from, to, &moved).await?;
-        // After the second, closing does it.
-        if half_closed.swap(true, Relaxed) { Ok(()) } else { SockRef::from(to).shutdown(Shutdown::Write) }
-    };
-    let watchdog = async {
-        let mut quiet = 0;
-        while quiet < LOOKS {
-            tokio::time::sleep(idle / LOOKS).await;
-            quiet = if moved.swap(false, Relaxed) { 0 } else { quiet + 1 };
-        }
-    };
-    tokio::select! {
-        biased;
-        ended = futures::future::try_join(direction(client, server, header), direction(server, client, Vec::new())) => {
-            ended.map(drop)
-        }
-        () = watchdog => Err(io::ErrorKind::TimedOut.into()),
+struct Pipe {
+    outlet: OwnedFd,
+    inlet: OwnedFd,
+}
+
+/// A socket, and what its events have said. They are hints: a wrong one costs a call, and no data.
+pub struct End {
+    pub socket: Socket,
+    readable: bool,
+    writable: bool,
+    /// A short read may not have emptied it.
+    eventful: bool,
+    /// Its FIN has come, so the last bytes can share a packet with ours.
+    closing: bool,
+}
+
+/// One direction of a connection.
+#[derive(Default)]
+pub struct Pump {
+    held: Held,
+    streaming: bool,
+    /// All that will come has been passed on.
+    pub ended: bool,
+}
+
+/// Read, and not yet written.
+#[derive(Default)]
+enum Held {
+    #[default]
+    Nothing,
+    Bytes(Vec<u8>),
+    Piped(Pipe, usize),
+}
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self { buffer: vec![0; BUFFER_BYTES], pipes: Vec::new() }
     }
-}
 
-/// Returns at the end of `from`.
-async fn one_way(from: &TcpStream, to: &TcpStream, moved: &AtomicBool) -> io::Result<()> {
-    loop {
-        std::future::poll_fn(|context| from.poll_read_ready(context)).await?;
-        let Some((length, unsent)) = BUFFER.with_borrow_mut(|buffer| pass(from, to, buffer))? else { continue };
-        if length == 0 {
-            return Ok(());
+    fn take_pipe(&mut self) -> io::Result<Pipe> {
+        if let Some(pipe) = self.pipes.pop() {
+            return Ok(pipe);
         }
-        moved.store(true, Relaxed);
-        write_all(to, unsent).await?;
-        if length == BUFFER_BYTES {
-            Box::pin(stream(from, to, moved)).await?;
-        }
-    }
-}
-
-/// One read and one write. Gives how much was read, and what of it `to` had no room for. None if nothing had come.
-fn pass(from: &TcpStream, to: &TcpStream, buffer: &mut [u8]) -> io::Result<Option<(usize, Vec<u8>)>> {
-    let mut length = None;
-    let read = from.try_io(Interest::READABLE, || {
-        // A short read has emptied the socket. Saying so saves the call that would find it empty.
-        match *length.insert(rustix::io::read(from, &mut *buffer)?) {
-            1..BUFFER_BYTES => Err(io::ErrorKind::WouldBlock.into()),
-            _ => Ok(()),
-        }
-    });
-    unless_blocked(read)?;
-    let Some(length) = length else { return Ok(None) };
-    let sent = if length == 0 { 0 } else { unless_blocked(send(to, &buffer[..length]))?.unwrap_or(0) };
-    Ok(Some((length, buffer[sent..length].to_vec())))
-}
-
-/// Splices until `from` has nothing more for now.
-async fn stream(from: &TcpStream, to: &TcpStream, moved: &AtomicBool) -> io::Result<()> {
-    let (outlet, inlet) = match PIPES.with_borrow_mut(Vec::pop) {
-        Some(pipe) => pipe,
+        let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC)?;
         // The usual size works too, only more slowly.
-        None => pipe_with(PipeFlags::CLOEXEC).inspect(|(_, inlet)| _ = fcntl_setpipe_size(inlet, PIPE_BYTES))?,
-    };
-    let flags = SpliceFlags::MOVE | SpliceFlags::NONBLOCK;
-    while let Some(mut left @ 1..) =
-        unless_blocked(splice(from, None, &inlet, None, PIPE_BYTES, flags).map_err(Into::into))?
-    {
-        while left > 0 {
-            left -= to.async_io(Interest::WRITABLE, || Ok(splice(&outlet, None, to, None, left, flags)?)).await?;
-            moved.store(true, Relaxed);
+        _ = fcntl_setpipe_size(&inlet, PIPE_BYTES);
+        Ok(Pipe { outlet, inlet })
+    }
+
+    fn return_pipe(&mut self, pipe: Pipe) {
+        self.pipes.extend((self.pipes.len() < MAX_SPARE_PIPES).then_some(pipe));
+    }
+}
+
+impl End {
+    pub fn new(socket: Socket) -> Self {
+        Self { socket, readable: false, writable: true, eventful: false, closing: false }
+    }
+
+    pub fn note(&mut self, event: &Event) {
+        self.eventful |= event.is_read_closed() || event.is_priority() || event.is_error();
+        self.closing = event.is_read_closed() && !event.is_error();
+        self.readable |= event.is_readable() || self.eventful;
+        self.writable |= event.is_writable() || event.is_error();
+    }
+
+    /// None if nothing has come.
+    fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
+        let length = unless_blocked(rustix::net::recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|it| it.0))?;
+        // A short read has emptied the socket, which saves the call that would find it empty.
+        self.readable = length.is_some_and(|length| self.eventful || length == buffer.len());
+        Ok(length)
+    }
+
+    /// Gives what there was no room for.
+    fn send<'a>(&mut self, bytes: &'a [u8], flags: SendFlags) -> io::Result<&'a [u8]> {
+        let sent = unless_blocked(rustix::net::send(&self.socket, bytes, flags | SendFlags::NOSIGNAL))?;
+        self.writable = sent.is_some();
+        Ok(&bytes[sent.unwrap_or(0)..])
+    }
+}
+
+impl Pump {
+    /// Sends `header` first, in one packet with a request that has already come.
+    pub fn after(mut header: Vec<u8>, from: &mut End, scratch: &mut Scratch) -> io::Result<Self> {
+        let length = from.receive(&mut scratch.buffer)?;
+        header.extend(&scratch.buffer[..length.unwrap_or(0)]);
+        Ok(Self { held: Held::Bytes(header), ..Self::default() })
+    }
+
+    /// Returns whether it could go on without another event.
+    pub fn run(&mut self, from: &mut End, to: &mut End, scratch: &mut Scratch) -> io::Result<bool> {
+        for _ in 0..TURN {
+            if !self.flush(to, scratch)? || self.ended || !from.readable {
+                return Ok(false);
+            }
+            if self.streaming { self.fill_pipe(from, scratch)? } else { self.copy(from, to, scratch)? }
+        }
+        Ok(true)
+    }
+
+    fn copy(&mut self, from: &mut End, to: &mut End, scratch: &mut Scratch) -> io::Result<()> {
+        let Some(length) = from.receive(&mut scratch.buffer)? else { return Ok(()) };
+        (self.ended, self.streaming) = (length == 0, length == BUFFER_BYTES);
+        if length > 0 {
+            let flags = if from.closing { SendFlags::MORE } else { SendFlags::empty() };
+            self.hold(to.send(&scratch.buffer[..length], flags)?);
+        }
+        Ok(())
+    }
+
+    fn fill_pipe(&mut self, from: &mut End, scratch: &mut Scratch) -> io::Result<()> {
+        let pipe = scratch.take_pipe()?;
+        let length = unless_blocked(splice(&from.socket, None, &pipe.inlet, None, PIPE_BYTES, SPLICE))?;
+        self.held = Held::Piped(pipe, length.unwrap_or(0));
+        match length {
+            None if !from.eventful => from.readable = false,
+            // Splicing also stops at the end and at urgent data, which a plain read tells apart.
+            _ => self.streaming = length.is_some_and(|length| length >= SMALL_BYTES),
+        }
+        Ok(())
+    }
+
+    /// Returns whether nothing is held any more.
+    fn flush(&mut self, to: &mut End, scratch: &mut Scratch) -> io::Result<bool> {
+        while to.writable {
+            match std::mem::take(&mut self.held) {
+                Held::Nothing => return Ok(true),
+                Held::Bytes(bytes) => self.hold(to.send(&bytes, SendFlags::empty())?),
+                Held::Piped(pipe, 0) => scratch.return_pipe(pipe),
+                Held::Piped(pipe, left) => {
+                    let sent = unless_blocked(splice(&pipe.outlet, None, &to.socket, None, left, SPLICE))?;
+                    to.writable = sent.is_some();
+                    self.held = Held::Piped(pipe, left - sent.unwrap_or(0));
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    fn hold(&mut self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.held = Held::Bytes(bytes.to_vec());
         }
     }
-    PIPES.with_borrow_mut(|pipes| pipes.extend((pipes.len() < MAX_SPARE_PIPES).then_some((outlet, inlet))));
-    Ok(())
 }
 
-async fn write_all(to: &TcpStream, mut bytes: Vec<u8>) -> io::Result<()> {
-    while !bytes.is_empty() {
-        std::future::poll_fn(|context| to.poll_write_ready(context)).await?;
-        let sent = unless_blocked(to.try_io(Interest::WRITABLE, || send(to, &bytes)))?;
-        bytes.drain(..sent.unwrap_or(0));
-    }
-    Ok(())
-}
-
-fn send(to: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
-    Ok(rustix::net::send(to, bytes, SendFlags::NOSIGNAL)?)
-}
-
-fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+fn unless_blocked<T>(outcome: rustix::io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        outcome => outcome.map(Some),
+        Err(Errno::AGAIN) => Ok(None),
+        outcome => Ok(Some(outcome?)),
     }
 }

@@ -61,6 +61,9 @@ impl Rules {
         if plan.idle != before.idle {
             settings::track_connections(plan.idle.tcp, plan.idle.udp)?;
         }
+        if fresh || plan.proxies != before.proxies {
+            settings::favour_sockets(plan.proxies)?;
+        }
         let old = self.table.get();
         if fresh {
             let new = TABLES[usize::from(old == TABLES[0])];

@@ -11,19 +11,25 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::{Counters, Counts};
-use crate::SNAT_PORTS;
 use crate::config::{Balancer, Config, Endpoint, Frontend, Group, Protocol, Tag, Target, same_family};
 use crate::decision::Decision;
 use crate::selection::{affinity_slots, deal, stable_hash};
+use crate::{OWN_PORTS, SNAT_PORTS};
 
 /// The kernel counts a balancer's connections in a list, which suits only small limits. `flows` watches all limits.
 const MAX_EXACT_LIMIT: u32 = 1000;
 /// Classes take turns if a round is no longer than this. Else a turn would be a burst, and chance decides.
 const MAX_ROUND: u32 = 32;
+/// Chains with hooks, by which the proxy's connections to endpoints skip the connection table.
+/// Every packet pays for a hook, so they exist only while a listener is proxied.
+const UNTRACKED: [(&str, &str, &str, &str); 2] =
+    [("untrack_in", "prerouting", "daddr", "dport"), ("untrack_out", "output", "saddr", "sport")];
 
 #[derive(Default)]
 pub struct Plan {
     pub idle: Idle,
+    /// Whether any listener is proxied.
+    pub proxies: bool,
     timeouts: BTreeSet<(Protocol, u32)>,
     chains: BTreeMap<String, Vec<String>>,
     /// A set's name, and an element.
@@ -63,6 +69,10 @@ impl Plan {
         let mut plan = Self { idle: Idle::longest(config), timeouts: before.timeouts.clone(), ..Self::default() };
         plan.chains.insert("sources".to_owned(), sources(&config.group));
         plan.chains.insert("ssh".to_owned(), only_from(&config.ssh_ranges));
+        plan.proxies = config.listeners().any(|listener| listener.proxy.is_some());
+        for (name, _, address, port) in UNTRACKED.into_iter().filter(|_| plan.proxies) {
+            plan.chains.insert(name.to_owned(), untrack(&config.group, address, port));
+        }
         if circumstances.settled {
             plan.members.insert(("settled".to_owned(), "tcp".to_owned()));
         }
@@ -147,8 +157,13 @@ impl Plan {
         }
         // Gates sort before the listeners that jump to them.
         for (name, rules) in self.chains.iter().filter(|(name, rules)| before.chains.get(*name) != Some(rules)) {
-            let verb = if before.chains.contains_key(name) { "flush" } else { "add" };
-            let mut step = format!("{verb} chain {table} {name}\n");
+            let mut step = match UNTRACKED.iter().find(|it| it.0 == name) {
+                _ if before.chains.contains_key(name) => format!("flush chain {table} {name}\n"),
+                Some((_, hook, ..)) => {
+                    format!("add chain {table} {name} {{ type filter hook {hook} priority raw; }}\n")
+                }
+                None => format!("add chain {table} {name}\n"),
+            };
             rules.iter().for_each(|rule| writeln!(step, "add rule {table} {name} {rule}").expect("it is a string"));
             steps.push(step);
         }
@@ -273,6 +288,13 @@ fn sources(group: &Group) -> Vec<String> {
     }
     rules.push("drop".to_owned());
     rules
+}
+
+/// The arguments name the fields that hold the machine's end of a connection that it opened.
+fn untrack(group: &Group, address: &str, port: &str) -> Vec<String> {
+    let (first, last) = OWN_PORTS.into_inner();
+    let rule = |own: IpAddr| format!("{} {address} {own} tcp {port} {first}-{last} notrack accept", family(own));
+    group.interfaces.iter().rev().flat_map(|interface| &interface.addresses).map(IpNet::addr).map(rule).collect()
 }
 
 /// The elements that every frontend has: the set, the key, and what follows the key.

@@ -1,0 +1,159 @@
+//! One proxied connection, from finding an endpoint to the end of both directions. An error ends it with resets.
+
+use std::io;
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use mio::event::Event;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use socket2::Socket;
+
+use super::pump::{End, Pump, Scratch};
+use super::route::{Candidates, Route};
+use crate::config::Target;
+use crate::kernel;
+
+const CONNECT_SECONDS: u32 = 5;
+const CLIENT: usize = 0;
+const SERVER: usize = 1;
+
+pub struct Connection {
+    key: usize,
+    client: End,
+    server: End,
+    stage: Stage,
+    idle_seconds: u32,
+    /// Ticks since the last event.
+    quiet: u32,
+}
+
+enum Stage {
+    /// The client is not listened to yet.
+    Dialing {
+        header: Vec<u8>,
+        others: Candidates,
+    },
+    Open {
+        up: Pump,
+        down: Pump,
+    },
+}
+
+pub enum Next {
+    Wait,
+    /// It has more to do, after the others.
+    Resume,
+    Close,
+}
+
+/// Each of a worker's entries has two tokens.
+pub fn key_of(token: Token) -> usize {
+    token.0 / 2
+}
+
+pub fn register(registry: &Registry, socket: &Socket, key: usize, side: usize) -> io::Result<()> {
+    let interest = Interest::READABLE | Interest::WRITABLE | Interest::PRIORITY;
+    registry.register(&mut SourceFd(&socket.as_raw_fd()), Token(2 * key + side), interest)
+}
+
+impl Connection {
+    /// None if no endpoint can be dialled. The addresses are the client's and the frontend's.
+    pub fn open(
+        client: Socket,
+        addresses: [SocketAddr; 2],
+        route: &Route,
+        registry: &Registry,
+        key: usize,
+    ) -> Option<Self> {
+        let [from, to] = addresses;
+        let mut others = route.candidates(from.ip());
+        let Ok(server) = dial_next(&mut others, registry, key) else {
+            reset(&client);
+            return None;
+        };
+        let stage = Stage::Dialing { header: super::header(route.version, from, to), others };
+        Some(Self { key, client: End::new(client), server, stage, idle_seconds: route.idle_seconds, quiet: 0 })
+    }
+
+    pub fn hear(&mut self, event: &Event, registry: &Registry, scratch: &mut Scratch) -> io::Result<Next> {
+        let side = event.token().0 % 2;
+        self.quiet = 0;
+        match &mut self.stage {
+            // The event was meant for an earlier connection with this key.
+            Stage::Dialing { .. } if side == CLIENT => return Ok(Next::Wait),
+            Stage::Dialing { .. } if event.is_error() => return self.redial(registry),
+            Stage::Dialing { header, .. } => {
+                let up = Pump::after(std::mem::take(header), &mut self.client, scratch)?;
+                self.stage = Stage::Open { up, down: Pump::default() };
+                register(registry, &self.client.socket, self.key, CLIENT)?;
+            }
+            // No read would meet this error.
+            Stage::Open { up, down } if event.is_error() && [up.ended, down.ended][side] => {
+                [&self.client, &self.server][side].socket.take_error()?.map_or(Ok(()), Err)?;
+            }
+            Stage::Open { .. } => {}
+        }
+        if side == CLIENT { &mut self.client } else { &mut self.server }.note(event);
+        self.advance(scratch)
+    }
+
+    pub fn advance(&mut self, scratch: &mut Scratch) -> io::Result<Next> {
+        let Self { client, server, stage: Stage::Open { up, down }, .. } = self else { return Ok(Next::Wait) };
+        let had_ended = [up.ended, down.ended];
+        let busy = up.run(client, server, scratch)? | down.run(server, client, scratch)?;
+        if up.ended && down.ended {
+            return Ok(Next::Close);
+        }
+        if had_ended != [up.ended, down.ended] {
+            if up.ended { server } else { client }.socket.shutdown(Shutdown::Write)?;
+        }
+        Ok(if busy { Next::Resume } else { Next::Wait })
+    }
+
+    /// Call it once a second.
+    pub fn tick(&mut self, registry: &Registry) -> io::Result<Next> {
+        self.quiet += 1;
+        match self.stage {
+            Stage::Dialing { .. } if self.quiet > CONNECT_SECONDS => self.redial(registry),
+            Stage::Open { .. } if self.quiet > self.idle_seconds => Err(io::ErrorKind::TimedOut.into()),
+            _ => Ok(Next::Wait),
+        }
+    }
+
+    /// Neither side may take a broken connection for one that ended in good order.
+    pub fn abort(&self) {
+        reset(&self.client.socket);
+        reset(&self.server.socket);
+    }
+
+    fn redial(&mut self, registry: &Registry) -> io::Result<Next> {
+        if let Stage::Dialing { others, .. } = &mut self.stage {
+            (self.server, self.quiet) = (dial_next(others, registry, self.key)?, 0);
+        }
+        Ok(Next::Wait)
+    }
+}
+
+fn dial_next(candidates: &mut Candidates, registry: &Registry, key: usize) -> io::Result<End> {
+    let socket = candidates.find_map(|target| dial(target).ok()).ok_or(io::ErrorKind::HostUnreachable)?;
+    register(registry, &socket, key, SERVER)?;
+    Ok(End::new(socket))
+}
+
+fn dial(target: Target) -> io::Result<Socket> {
+    let socket = kernel::socket_towards(target)?;
+    socket.set_tcp_nodelay(true)?;
+    // The header follows at once, and carries the handshake's last ACK.
+    socket.set_tcp_quickack(false)?;
+    match socket.connect(&target.address.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+/// Takes effect when the socket is closed.
+fn reset(socket: &Socket) {
+    _ = socket.set_linger(Some(Duration::ZERO));
+}

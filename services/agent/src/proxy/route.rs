@@ -1,0 +1,54 @@
+//! Where a proxied listener sends its new connections.
+
+use std::iter::Flatten;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::config::{Endpoint, ProxyVersion, Target, octets};
+use crate::selection::{GOLDEN, deal, stable_hash};
+
+/// Endpoints that one connection may try.
+const ATTEMPTS: usize = 3;
+
+pub type Candidates = Flatten<std::array::IntoIter<Option<Target>, ATTEMPTS>>;
+
+pub struct Route {
+    pub version: ProxyVersion,
+    pub idle_seconds: u32,
+    /// Each with the sum of the weights up to and with its own.
+    endpoints: Vec<(u64, Target)>,
+    /// Empty without client affinity.
+    slots: Vec<Target>,
+    turn: AtomicU64,
+}
+
+impl Route {
+    pub fn new(version: ProxyVersion, idle_seconds: u32, endpoints: &[Endpoint], slots: Option<usize>) -> Self {
+        let summed = endpoints.iter().filter(|endpoint| endpoint.weight > 0).scan(0, |sum, endpoint| {
+            *sum += u64::from(endpoint.weight);
+            Some((*sum, endpoint.target))
+        });
+        Self {
+            version,
+            idle_seconds,
+            endpoints: summed.collect(),
+            slots: slots.map(|slots| deal(endpoints, slots)).unwrap_or_default(),
+            turn: AtomicU64::new(0),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.endpoints.is_empty()
+    }
+
+    /// The endpoints to try, in order.
+    pub fn candidates(&self, client: IpAddr) -> Candidates {
+        let total = self.endpoints.last().map_or(0, |(sum, _)| *sum);
+        let point = ((u128::from(self.turn.fetch_add(GOLDEN, Ordering::Relaxed)) * u128::from(total)) >> 64) as u64;
+        let first = self.endpoints.partition_point(|(sum, _)| *sum <= point);
+        let own = (!self.slots.is_empty()).then(|| self.slots[stable_hash(octets(client)) as usize % self.slots.len()]);
+        let in_turn = self.endpoints[first..].iter().chain(&self.endpoints[..first]).map(|(_, target)| *target);
+        let mut all = own.into_iter().chain(in_turn.filter(|target| Some(*target) != own));
+        [(); ATTEMPTS].map(|()| all.next()).into_iter().flatten()
+    }
+}

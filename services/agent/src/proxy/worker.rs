@@ -1,0 +1,167 @@
+//! One thread's event loop. It uses no async runtime: tasks and wakers would double what a small request costs
+//! outside the kernel.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+use mio::{Events, Poll, Token, Waker};
+use slab::Slab;
+use socket2::Socket;
+
+use super::connection::{Connection, Next, key_of, register};
+use super::pump::Scratch;
+use super::route::Route;
+
+const ORDERS: Token = Token(usize::MAX);
+const TICK: Duration = Duration::from_secs(1);
+/// After this many, the open connections have their turn.
+const ACCEPTS: usize = 64;
+
+pub struct Listener {
+    pub socket: Socket,
+    pub address: SocketAddr,
+    pub route: Arc<ArcSwap<Route>>,
+}
+
+pub enum Order {
+    Listen(Listener),
+    Close(SocketAddr),
+}
+
+pub struct Worker {
+    orders: mpsc::Sender<Order>,
+    waker: Waker,
+}
+
+enum Entry {
+    Listener(Listener),
+    Connection(Connection),
+}
+
+struct Loop {
+    poll: Poll,
+    entries: Slab<Entry>,
+    scratch: Scratch,
+    /// The entries that have work, and may get no event for it.
+    busy: Vec<usize>,
+    /// The listeners that could not accept. They try again at the next tick.
+    stalled: Vec<usize>,
+}
+
+impl Worker {
+    pub fn start() -> io::Result<Self> {
+        let (poll, (orders, inbox)) = (Poll::new()?, mpsc::channel());
+        let waker = Waker::new(poll.registry(), ORDERS)?;
+        let state = Loop { poll, entries: Slab::new(), scratch: Scratch::new(), busy: Vec::new(), stalled: Vec::new() };
+        crate::spawn_vital("proxy", move || Ok(state.run(&inbox)?))?;
+        Ok(Self { orders, waker })
+    }
+
+    pub fn order(&self, order: Order) -> io::Result<()> {
+        self.orders.send(order).expect("the agent ends with its workers");
+        self.waker.wake()
+    }
+}
+
+impl Loop {
+    fn run(mut self, inbox: &mpsc::Receiver<Order>) -> io::Result<()> {
+        let (mut events, mut tick) = (Events::with_capacity(256), Instant::now() + TICK);
+        loop {
+            let now = Instant::now();
+            if tick <= now {
+                tick = now + TICK;
+                self.tick();
+            }
+            match self.poll.poll(&mut events, Some(if self.busy.is_empty() { tick - now } else { Duration::ZERO })) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                polled => polled?,
+            }
+            for event in &events {
+                let key = key_of(event.token());
+                match self.entries.get_mut(key) {
+                    Some(Entry::Connection(connection)) => {
+                        let next = connection.hear(event, self.poll.registry(), &mut self.scratch);
+                        self.follow(key, next);
+                    }
+                    // Not at once: a new connection may get the key of a closed one, whose events are still to come.
+                    Some(Entry::Listener(_)) => self.busy.push(key),
+                    None if event.token() == ORDERS => inbox.try_iter().try_for_each(|order| self.obey(order))?,
+                    None => {}
+                }
+            }
+            self.resume();
+        }
+    }
+
+    fn obey(&mut self, order: Order) -> io::Result<()> {
+        match order {
+            Order::Listen(listener) => {
+                register(self.poll.registry(), &listener.socket, self.entries.vacant_key(), 0)?;
+                self.entries.insert(Entry::Listener(listener));
+            }
+            Order::Close(address) => {
+                self.entries.retain(|_, entry| !matches!(entry, Entry::Listener(it) if it.address == address));
+            }
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self) {
+        self.busy.sort_unstable();
+        self.busy.dedup();
+        for key in std::mem::take(&mut self.busy) {
+            match self.entries.get_mut(key) {
+                Some(Entry::Connection(connection)) => {
+                    let next = connection.advance(&mut self.scratch);
+                    self.follow(key, next);
+                }
+                Some(Entry::Listener(_)) => self.accept(key),
+                None => {}
+            }
+        }
+    }
+
+    fn accept(&mut self, key: usize) {
+        for _ in 0..ACCEPTS {
+            let Entry::Listener(Listener { socket, address, route }) = &self.entries[key] else { return };
+            match socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+                Ok((client, from)) => {
+                    let addresses = [from.as_socket().expect("it is a TCP socket"), *address];
+                    let (registry, vacant) = (self.poll.registry(), self.entries.vacant_key());
+                    let connection = Connection::open(client, addresses, &route.load(), registry, vacant);
+                    connection.map(|connection| self.entries.insert(Entry::Connection(connection)));
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) => {
+                    if !self.stalled.contains(&key) {
+                        tracing::warn!(%address, "cannot accept: {error}");
+                        self.stalled.push(key);
+                    }
+                    return;
+                }
+            }
+        }
+        self.busy.push(key);
+    }
+
+    fn follow(&mut self, key: usize, next: io::Result<Next>) {
+        match (next, &self.entries[key]) {
+            (Ok(Next::Wait), _) => return,
+            (Ok(Next::Resume), _) => return self.busy.push(key),
+            (Err(_), Entry::Connection(connection)) => connection.abort(),
+            _ => {}
+        }
+        self.entries.remove(key);
+    }
+
+    fn tick(&mut self) {
+        self.busy.append(&mut self.stalled);
+        self.entries.retain(|_, entry| match entry {
+            Entry::Connection(it) => it.tick(self.poll.registry()).inspect_err(|_| it.abort()).is_ok(),
+            Entry::Listener(_) => true,
+        });
+    }
+}

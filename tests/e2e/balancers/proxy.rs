@@ -1,0 +1,160 @@
+//! Listeners with PROXY protocol, whose connections pass through the agent.
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use fairlead_tests::{PATIENCE, eventually};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use rustix::net::SendFlags;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpListener;
+
+use super::*;
+
+/// Port 1 of a balancer, and the one endpoint that listens.
+struct Path {
+    stack: Stack,
+    web: LoadBalancer,
+    client: HostMachine,
+    backend: TcpListener,
+}
+
+impl Path {
+    /// `more` goes into the listener. The checks pass on both endpoints, but only web-1 takes connections.
+    async fn new(more: &str) -> Self {
+        let stack = Stack::start().await;
+        let (client, backend) = (scene(&stack).await, stack.machine("web-1").listen(([0; 4], 9000).into()));
+        let spec = format!(
+            "listeners: [{{port: 1, targetPort: 9000, proxyProtocol: v2, {more}}}], healthCheck: {{port: 8080}},
+             endpoints: [{{address: {WEB_1}}}, {{address: {WEB_2}}}]"
+        );
+        Self { web: serve(&stack, "web", &spec).await, stack, client, backend }
+    }
+
+    /// The client's end and the server's, past the header.
+    async fn open(&self) -> [TcpStream; 2] {
+        let client = self.client.connect(at(&self.web, 1)).await.unwrap();
+        let mut server = within_patience(self.backend.accept()).await.unwrap().0;
+        server.read_exact(&mut [0; 28]).await.unwrap();
+        [client, server]
+    }
+}
+
+async fn within_patience<T>(work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.expect("it does not hang")
+}
+
+async fn rest_of(stream: &mut (impl AsyncReadExt + Unpin)) -> Result<Vec<u8>, ErrorKind> {
+    let mut bytes = Vec::new();
+    within_patience(stream.read_to_end(&mut bytes)).await.map(|_| bytes).map_err(|error| error.kind())
+}
+
+#[tokio::test]
+async fn proxy_protocol_tells_the_backend_the_clients_address() {
+    let stack = Stack::start().await;
+    let client = scene(&stack).await;
+    let backend = stack.machine("web-1").listen(([0; 4], 9000).into());
+    let listeners = "[{port: 1, targetPort: 9000, proxyProtocol: v1}, {port: 2, targetPort: 9000, proxyProtocol: V2}]";
+    let spec = format!("listeners: {listeners}, healthCheck: {{port: 8080}}, endpoints: [{{address: {WEB_1}}}]");
+    let web = serve(&stack, "web", &spec).await;
+
+    for port in [1, 2] {
+        let frontend = at(&web, port);
+        let mut stream = client.connect(frontend).await.unwrap();
+        let local = stream.local_addr().unwrap();
+        stream.write_all(b"hello").await.unwrap();
+        stream.shutdown().await.unwrap();
+        let mut received = Vec::new();
+        backend.accept().await.unwrap().0.read_to_end(&mut received).await.unwrap();
+
+        let (SocketAddr::V4(from), SocketAddr::V4(to)) = (local, frontend) else { panic!("{frontend} is IPv4") };
+        let header = match port {
+            1 => format!("PROXY TCP4 {} {} {} {}\r\n", from.ip(), to.ip(), from.port(), to.port()).into_bytes(),
+            _ => {
+                let ports = [from.port().to_be_bytes(), to.port().to_be_bytes()].concat();
+                [&b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c"[..], &from.ip().octets(), &to.ip().octets(), &ports].concat()
+            }
+        };
+        assert_eq!(received, [&header[..], b"hello"].concat());
+    }
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn every_byte_and_every_ending_is_passed_on() {
+    let path = Path::new("").await;
+    let mut bytes = vec![0; 24 << 20];
+    StdRng::seed_from_u64(1).fill_bytes(&mut bytes);
+    for (round, length) in [0, 1, 16_383, 16_384, 16_385, 300_000, bytes.len()].into_iter().enumerate() {
+        // One side finishes, and only then does the other begin. A small buffer keeps the proxy waiting for room.
+        let (mut ends, sent) = (path.open().await, &bytes[..length]);
+        for turn in [round, round + 1] {
+            let [from, to] = ends.get_disjoint_mut([turn % 2, (turn + 1) % 2]).unwrap();
+            rustix::net::sockopt::set_socket_recv_buffer_size(&*to, 128 << 10).unwrap();
+            let send = async { from.write_all(sent).await.and(from.shutdown().await).unwrap() };
+            assert!(tokio::join!(send, rest_of(to)).1.as_deref() == Ok(sent), "{length} bytes in turn {turn}");
+        }
+    }
+
+    for broken in [0, 1] {
+        let mut ends = Vec::from(path.open().await);
+        ends.remove(broken).set_zero_linger().unwrap();
+        assert_eq!(rest_of(&mut ends[0]).await, Err(ErrorKind::ConnectionReset));
+    }
+
+    // A read stops at urgent data, with the rest still in the socket.
+    let ([mut client, mut server], mut received) = (path.open().await, [0; 11]);
+    let machine = path.stack.machine(active(&path.web));
+    machine.freeze_agent(true);
+    client.set_nodelay(true).unwrap();
+    rustix::net::send(&client, b"before!", SendFlags::OOB).unwrap();
+    client.write_all(b"after").await.unwrap();
+    machine.freeze_agent(false);
+    within_patience(server.read_exact(&mut received)).await.unwrap();
+    assert_eq!(&received, b"beforeafter");
+
+    let table = std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", machine.pid())).unwrap();
+    assert!(table.contains("dport=1 ") && !table.contains("dport=9000 "), "only the client's leg is tracked: {table}");
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_connection_goes_on_when_its_listener_stops_proxying_and_ends_when_idle() {
+    let path = Path::new("idleTimeoutSeconds: 3").await;
+    let ([mut idle, _server], opened) = (path.open().await, Instant::now());
+    let [mut client, mut server] = path.open().await;
+    let chat = async {
+        let mut pace = tokio::time::interval(Duration::from_millis(100));
+        loop {
+            pace.tick().await;
+            client.write_u8(7).await.unwrap();
+            assert_eq!(server.read_u8().await.unwrap(), 7);
+        }
+    };
+    let meanwhile = async {
+        serve(&path.stack, "web", &web(&[WEB_1]).replace("port: 80,", "port: 1,")).await;
+        let machine = path.stack.machine(active(&path.web));
+        eventually("the proxy's sockets are closed", async || {
+            let listening = machine.output("ss", &["-Hltn", "sport = 1"]).await?;
+            anyhow::ensure!(listening.is_empty(), "{listening}");
+            Ok(())
+        })
+        .await;
+        assert_eq!(rest_of(&mut idle).await, Err(ErrorKind::ConnectionReset));
+        assert!(opened.elapsed() > Duration::from_secs(2));
+    };
+    tokio::select! { () = meanwhile => {}, () = chat => {} }
+    client.write_all(b"end").await.and(client.shutdown().await).unwrap();
+    assert!(rest_of(&mut server).await.unwrap().ends_with(b"end"));
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_client_whom_no_endpoint_takes_gets_a_reset() {
+    let Path { stack, web, client, backend } = Path::new("").await;
+    drop(backend);
+    let outcome = async { rest_of(&mut client.connect(at(&web, 1)).await.map_err(|error| error.kind())?).await };
+    assert_eq!(outcome.await, Err(ErrorKind::ConnectionReset));
+    stack.assert_clean().await;
+}
