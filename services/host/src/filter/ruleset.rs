@@ -1,6 +1,6 @@
 //! What the kernel must hold for each port and group, in nftables' language.
 //!
-//! A packet's mark says which port's bridge it is on, and which way it goes. A connection's mark is
+//! A packet's mark says which port's bridge it is on, and is odd on the way in. A connection's mark is
 //! the epoch in which the rules last admitted it, or 0 once they refused it. Each change starts an
 //! epoch, so an established packet passes on one comparison, and yet a removed rule cuts its
 //! connections, as in Neutron.
@@ -13,11 +13,13 @@ use std::sync::Arc;
 use ipnet::IpNet;
 
 use crate::model::{Detail, Entry, Group, Peer, Port, Rule, World};
-use crate::wiring::PortLinks;
+use crate::wiring::entrance;
 
 pub(super) const TABLE_PREFIX: &str = "ports_";
 /// The mean length of the chains that a group's rules are cut into.
 const CHUNK: u64 = 32;
+/// Two entries for each port that there can be. A map of known size gets the kernel's fastest hash table.
+const MAP_SIZE: u32 = 2 << 16;
 
 /// What the kernel holds for one object. Those that others refer to sort first.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
@@ -145,19 +147,17 @@ fn rule(world: &World, rule: &Rule) -> String {
 }
 
 fn port_chains(world: &World, port: &Entry<Port>) -> Items {
-    let (number, links) = (port.number(), PortLinks::of(port.number()));
-    let mut items = Items::new();
-    for (egress, link) in [(true, links.tap), (false, links.inner)] {
-        let (mark, chain) = ((2 * number + u32::from(!egress)).to_string(), format!("p{number}_{}", way(egress)));
+    let (number, mut items) = (port.number(), Items::new());
+    for egress in [true, false] {
+        let (mark, chain) = (entrance(number, egress).to_string(), format!("p{number}_{}", way(egress)));
         let jumps = port.groups.iter().map(|id| format!("jump g{}_{}", world.groups[id].number(), way(egress)));
         items.insert(Item::Chain("inet", chain.clone()), jumps.collect());
         items.insert(Item::Element("inet", "ports", mark.clone()), vec![format!("jump {chain}")]);
         items.insert(Item::Element("inet", "zones", mark.clone()), vec![number.to_string()]);
-        items.insert(Item::Element("bridge", "marks", format!("\"{link}\"")), vec![mark.clone()]);
-        if egress {
-            items.insert(Item::Chain("bridge", chain.clone()), against_spoofing(port));
-            items.insert(Item::Element("bridge", "guards", mark), vec![format!("goto {chain}")]);
-        }
+        let mut rules = vec![format!("meta mark set {mark}")];
+        rules.extend(if egress { against_spoofing(port) } else { Vec::new() });
+        items.insert(Item::Chain("bridge", chain.clone()), rules);
+        items.insert(Item::Element("bridge", "entrances", mark), vec![format!("goto {chain}")]);
     }
     items
 }
@@ -168,7 +168,7 @@ fn against_spoofing(port: &Port) -> Vec<String> {
     let link_local = macs.into_iter().map(|mac| (mac, IpNet::from(mac.link_local())));
     let (ipv6, ipv4): (Vec<_>, Vec<_>) = port.sources().chain(link_local).partition(|it| it.1.addr().is_ipv6());
     let sender =
-        |(mac, cidr): &(_, IpNet)| format!("ether saddr {mac} {} saddr {cidr} accept", protocol(cidr.addr().is_ipv6()));
+        |(mac, cidr): &(_, IpNet)| format!("{} saddr {cidr} ether saddr {mac} accept", protocol(cidr.addr().is_ipv6()));
     let bits = |address| if let IpAddr::V6(address) = address { address.to_bits() } else { 0 };
     let other_target =
         |(_, cidr): &(_, IpNet)| format!("@th,64,128 & {:#x} != {:#x}", bits(cidr.netmask()), bits(cidr.addr()));
@@ -196,11 +196,10 @@ fn against_spoofing(port: &Port) -> Vec<String> {
 pub(super) fn declare(table: &str) -> String {
     format!(
         "table bridge {table} {{
-            map marks {{ type ifname : mark; }}
-            map guards {{ type mark : verdict; }}
+            map entrances {{ typeof iifgroup : verdict; size {MAP_SIZE}; }}
         }}
         table inet {table} {{
-            map zones {{ typeof meta mark : ct zone; }}
+            map zones {{ typeof meta mark : ct zone; size {MAP_SIZE}; }}
             map ports {{ type mark : verdict; }}
             chain admit {{}}
             chain judge {{
@@ -223,7 +222,7 @@ pub(super) fn hook(table: &str) -> String {
         "table bridge {table} {{
             chain enter {{
                 type filter hook prerouting priority filter
-                meta mark set iifname map @marks meta mark vmap @guards
+                iifgroup vmap @entrances
             }}
         }}
         table inet {table} {{

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use self::host_bridge::{fit_host_bridge, leave_host_bridges};
 use self::launch::{Launcher, Running};
-pub(crate) use self::plan::PortLinks;
+pub(crate) use self::plan::entrance;
 use self::plan::{Guest, Layout, Links};
 use crate::model::World;
 use crate::{Image, Sandbox, State, system};

@@ -13,23 +13,29 @@ use crate::{Boot, Image};
 pub(super) const UPLINKS: u32 = 1;
 /// Deleting a group of links waits for the kernel once, and not once for each.
 const DOOMED: u32 = 2;
+const FIRST_ENTRANCE: u32 = 4;
 /// The kernel takes up to a second to notice the carrier of a veth whose two ends have one index.
 const FIRST_INDEX: u32 = 1_000_000;
 
 /// A machine's `tap` is on its network's bridge. With port security it is on the bridge `filter`
 /// instead, which the veth pair `inner` and `outer` joins to the network's.
-pub(crate) struct PortLinks {
-    pub tap: String,
+struct PortLinks {
+    tap: String,
     filter: String,
-    pub inner: String,
+    inner: String,
     outer: String,
 }
 
 impl PortLinks {
-    pub(crate) fn of(number: u32) -> Self {
+    fn of(number: u32) -> Self {
         let [tap, filter, inner, outer] = ["tap", "filter", "inner", "outer"].map(|role| format!("{role}{number}"));
         Self { tap, filter, inner, outer }
     }
+}
+
+/// The link group of a port's `tap` for `egress`, and else of its `inner`. The filter knows them by it.
+pub(crate) fn entrance(port: u32, egress: bool) -> u32 {
+    FIRST_ENTRANCE + 2 * port + u32::from(!egress)
 }
 
 /// A sandbox that is wanted.
@@ -68,6 +74,7 @@ enum Kind {
     },
     /// A veth pair within the fabric.
     Pair {
+        group: u32,
         peer: String,
     },
     /// Comes with its pair.
@@ -75,6 +82,7 @@ enum Kind {
     /// A veth pair whose other end is in a sandbox, or on the host.
     Cable {
         number: u32,
+        group: u32,
         sandbox: Option<String>,
         peer: String,
         mac: Mac,
@@ -122,7 +130,7 @@ impl Layout {
         for (gateway, subnet) in network.subnets.iter().filter_map(|subnet| Some((subnet.gateway?, subnet))) {
             guest.address(&peer, IpNet::new_assert(gateway, subnet.cidr.prefix_len()));
         }
-        let kind = Kind::Cable { number, sandbox: Some(id), peer, mac: own_mac(network) };
+        let kind = Kind::Cable { number, group: 0, sandbox: Some(id), peer, mac: own_mac(network) };
         guest.links.insert(format!("gw{number}r{router}"), Link { kind, master: Some(bridge(network)), mtu });
     }
 
@@ -131,7 +139,7 @@ impl Layout {
         let peer = format!("fairlead{}", &network.id()[..7]);
         let join = format!("link set dev {peer} master {host_bridge} addrgenmode none\nlink set dev {peer} up\n");
         self.uplinks.push((network.record.object.name.clone(), join));
-        let kind = Kind::Cable { number, sandbox: None, peer, mac: own_mac(network) };
+        let kind = Kind::Cable { number, group: UPLINKS, sandbox: None, peer, mac: own_mac(network) };
         self.links.insert(format!("uplink{number}"), Link { kind, master: Some(bridge(network)), mtu });
     }
 }
@@ -157,15 +165,16 @@ fn machine(world: &World, server: &Entry<Server>, gateway: &str) -> Guest {
             guest.lease(index, network, &port.fixed);
         }
 
-        let PortLinks { tap, filter, inner, outer } = PortLinks::of(port.number());
+        let number = port.number();
+        let PortLinks { tap, filter, inner, outer } = PortLinks::of(number);
         let link = |kind, master| Link { kind, master, mtu: network.mtu };
         let sandbox = Some(server.id().to_owned());
-        let cable = Kind::Cable { number: port.number(), sandbox, peer: name, mac: port.mac };
+        let cable = Kind::Cable { number, group: entrance(number, true), sandbox, peer: name, mac: port.mac };
         guest.boot.taps.push(tap.clone());
         guest.links.insert(tap, link(cable, Some(if port.secured { filter.clone() } else { bridge(network) })));
         if port.secured {
             guest.links.extend([
-                (inner, link(Kind::Pair { peer: outer.clone() }, Some(filter.clone()))),
+                (inner, link(Kind::Pair { group: entrance(number, false), peer: outer.clone() }, Some(filter.clone()))),
                 (outer, link(Kind::Peer, Some(bridge(network)))),
                 (filter, link(Kind::Bridge { filters: true }, None)),
             ]);
@@ -222,11 +231,10 @@ pub(super) fn commands(wanted: &Links, observed: &[Observed], pid: impl Fn(Optio
                     "add name {name} type bridge mcast_snooping 0 nf_call_iptables {on} nf_call_ip6tables {on}"
                 ));
             }
-            Kind::Pair { peer } => line(format!("add name {name} type veth peer name {peer}")),
+            Kind::Pair { group, peer } => line(format!("add name {name} group {group} type veth peer name {peer}")),
             Kind::Peer => {}
-            Kind::Cable { number, sandbox, peer, mac } => {
-                let (index, group) = (FIRST_INDEX + number, if sandbox.is_none() { UPLINKS } else { 0 });
-                let pid = pid(sandbox.as_deref());
+            Kind::Cable { number, group, sandbox, peer, mac } => {
+                let (index, pid) = (FIRST_INDEX + number, pid(sandbox.as_deref()));
                 line(format!(
                     "add name {name} index {index} group {group} type veth peer name {peer} address {mac} mtu {mtu} netns {pid}"
                 ));
