@@ -1,5 +1,6 @@
 //! How soon a change to a balancer shows in real packets, among few balancers and among many.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
@@ -114,6 +115,8 @@ async fn width(scene: &Scene) -> anyhow::Result<()> {
         figure(&format!("an endpoint change among {count}, median"), medians[medians.len() - 1], "ms", Target::None);
     }
     figure("one change among 1,000, against among 10", medians[2] / medians[0], "×", Target::AtMost(1.5));
+    let quiet = scene.alone("lb-0").await?;
+    figure("  with the other groups' agents frozen", quiet / medians[0], "×", Target::AtMost(1.5));
     figure("lbm with 1,000 balancers, resident", resident_mib(scene.stack.pid("lbm"))?, "MiB", Target::None);
     Ok(())
 }
@@ -158,6 +161,16 @@ impl Scene {
             self.stack.ready::<LoadBalancer>(name).await;
         }
         Ok(samples)
+    }
+
+    /// The median change, when no other group's machines take the cores. On a real cloud they have their own.
+    async fn alone(&self, name: &str) -> anyhow::Result<f64> {
+        let own = self.stack.ready::<LoadBalancer>(name).await.status.group;
+        let mut others = self.stack.client.list::<LoadBalancer>("").await?;
+        others.retain(|it| it.status.group != own);
+        let others: BTreeSet<_> = others.iter().flat_map(|it| &it.status.machines).map(|it| &it.name).collect();
+        others.into_iter().for_each(|machine| self.stack.machine(machine).freeze_agent(true));
+        Ok(median(&self.swap_endpoints(name, 60).await?))
     }
 
     async fn until_answered_by(&self, address: SocketAddr, backend: &str) -> anyhow::Result<()> {

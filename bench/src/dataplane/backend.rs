@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use fairlead_tests::HostMachine;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
+use tokio::sync::watch;
 
 pub const FIRST_PORT: u16 = 9000;
 pub const PORTS: u16 = 20;
@@ -14,17 +14,27 @@ const REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nok\n";
 const LAST_REPLY: &[u8] = b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 3\r\n\r\nok\n";
 static FILLER: [u8; 1 << 20] = [0; 1 << 20];
 
-/// Serves until the tasks are dropped. It passes over a PROXY protocol v1 header.
-pub fn start(machine: &HostMachine) -> JoinSet<()> {
-    let serve = |port| {
-        let listener = machine.listen((Ipv4Addr::UNSPECIFIED, port).into());
-        async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                tokio::spawn(answer(stream));
-            }
+/// Serves until it is dropped, with a thread and its own sockets for each core. It passes over a PROXY protocol v1 header.
+pub fn start(machine: &HostMachine) -> std::io::Result<watch::Sender<()>> {
+    let alive = watch::Sender::new(());
+    for _ in 0..std::thread::available_parallelism()?.get() {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        for port in FIRST_PORT..FIRST_PORT + PORTS {
+            let (address, _runtime) = ((Ipv4Addr::UNSPECIFIED, port).into(), runtime.enter());
+            let socket = machine.tcp_socket(address);
+            socket.set_reuseport(true)?;
+            socket.bind(address)?;
+            let listener = socket.listen(4096)?;
+            runtime.spawn(async move {
+                while let Ok((stream, _)) = listener.accept().await {
+                    tokio::spawn(answer(stream));
+                }
+            });
         }
-    };
-    (FIRST_PORT..FIRST_PORT + PORTS).map(serve).collect()
+        let mut alive = alive.subscribe();
+        std::thread::spawn(move || runtime.block_on(alive.changed()));
+    }
+    Ok(alive)
 }
 
 async fn answer(mut stream: TcpStream) -> std::io::Result<()> {

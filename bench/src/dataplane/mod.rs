@@ -14,7 +14,7 @@ use self::load::{Load, Sample};
 use self::scene::{Scene, Shape, Way};
 use crate::report::{Target, figure, median, ratio, wanted};
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 13;
 const SLICE: Duration = Duration::from_secs(1);
 const CHURN: Duration = Duration::from_secs(60);
 
@@ -69,7 +69,8 @@ async fn compare(scene: &Scene) -> Result<()> {
         for (index, way) in ways.iter().enumerate() {
             let turn = scene.turn(*way).await?;
             for (load, results) in Load::ALL.into_iter().zip(&mut results) {
-                results.0[index].1.push(load.run(&scene.client, turn.address, SLICE).await?);
+                let address = if load == Load::Bulk { turn.for_bulk } else { turn.address };
+                results.0[index].1.push(load.run(&scene.client, address, SLICE).await?);
             }
         }
     }
@@ -102,6 +103,10 @@ fn report(load: Load, results: &Results, shape: Shape) {
         let share = ratio(&results.rates(Way::Fairlead), &results.rates(way));
         figure(&format!("{name}: against {way:?}"), share, "x", target);
     };
+    if load != Load::Bulk && !shape.proxied {
+        let bound = ratio(&results.rates(Way::Routing), &results.rates(Way::HAProxy));
+        figure(&format!("{name}: routing itself, against HAProxy"), bound, "x", Target::None);
+    }
     match load {
         _ if shape.proxied => against(Way::HAProxy, Target::AtLeast(1.0)),
         Load::Bulk => against(Way::Routing, Target::AtLeast(0.95)),

@@ -10,14 +10,16 @@ use tokio::process::Command;
 use super::scene::{PROXY_ADDRESS, Shape};
 
 pub const HAPROXY_SOCKET: &str = "haproxy.sock";
+/// Splicing speeds up bulk and slows small requests, so HAProxy has a port for each.
+pub const SPLICED_PORT: u16 = 79;
 
-/// Splicing is automatic, since forcing it slows small requests.
 pub fn haproxy(folder: &Path, shape: Shape) -> Result<Command> {
     let (socket, ports) = (folder.join(HAPROXY_SOCKET), shape.ports());
     let mut config = format!(
         "global\n maxconn 4000\n tune.pipesize 1048576\n stats socket {} level admin\n\
-         defaults\n mode tcp\n option splice-auto\n option tcp-smart-connect\n\
+         defaults\n mode tcp\n option tcp-smart-connect\n\
           timeout connect 5s\n timeout client 1h\n timeout server 1h\n\
+         frontend bulk\n bind {PROXY_ADDRESS}:{SPLICED_PORT}\n option splice-response\n default_backend web\n\
          listen web\n bind {PROXY_ADDRESS}:{}-{}\n balance roundrobin\n",
         socket.display(),
         ports.start(),

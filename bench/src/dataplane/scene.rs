@@ -12,7 +12,7 @@ use fairlead_tests::{HostMachine, Stack, eventually, manifest};
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tokio::process::Child;
-use tokio::task::JoinSet;
+use tokio::sync::watch;
 
 use super::{backend, proxies};
 
@@ -85,13 +85,14 @@ impl Way {
 /// While it lives, only one way's programs run, so each pays for its own checks.
 pub struct Turn {
     pub address: SocketAddr,
+    pub for_bulk: SocketAddr,
     _proxy: Option<Child>,
 }
 
 pub struct Scene {
     pub shape: Shape,
     pub client: HostMachine,
-    _backend: JoinSet<()>,
+    _backend: watch::Sender<()>,
     pub stack: Stack,
 }
 
@@ -128,8 +129,12 @@ impl Scene {
             let ports = "cd /proc/sys/net/ipv4; echo 1 >tcp_tw_reuse; echo 4096 65535 >ip_local_port_range";
             stack.machine(machine).output("sh", &["-ec", ports]).await?;
         }
-        let scene =
-            Self { shape, client: stack.machine("client"), _backend: backend::start(&stack.machine("backend")), stack };
+        let scene = Self {
+            shape,
+            client: stack.machine("client"),
+            _backend: backend::start(&stack.machine("backend"))?,
+            stack,
+        };
         scene.stack.client.apply(shape.balancer()).await?;
         scene.settled().await;
         Ok(scene)
@@ -172,7 +177,8 @@ impl Scene {
             Ok(())
         })
         .await;
-        Ok(Turn { address, _proxy })
+        let for_bulk = if way == Way::HAProxy { (PROXY_ADDRESS, proxies::SPLICED_PORT).into() } else { address };
+        Ok(Turn { address, for_bulk, _proxy })
     }
 
     pub async fn set_last_endpoint(&self, way: Way, present: bool) -> Result<()> {
