@@ -95,7 +95,7 @@ fn the_reference_is_generated_from_the_protos() {
 
 #[test]
 fn every_link_leads_to_a_file_and_the_readme_lists_every_page() {
-    let readme = std::fs::read_to_string(repository("README.md")).unwrap();
+    let readme = page("README.md");
     for (path, page) in pages() {
         let targets = page.split("](").skip(1).filter_map(|rest| rest.split([')', '#']).next());
         for target in targets.filter(|target| !target.is_empty() && !target.contains("://")) {
@@ -133,23 +133,64 @@ async fn every_command_and_flag_in_the_docs_exists() {
     assert!(checked > 20);
 }
 
-#[tokio::test]
-async fn the_readmes_tour_runs() {
-    let stack = Stack::start().await;
-    let readme = std::fs::read_to_string(repository("README.md")).unwrap();
-    let tour = blocks(&readme, "sh").find(|block| block.contains("fairlead doctor")).unwrap();
-    stack.cli(&["apply", "--wait", "-f", repository("examples/quickstart.yaml").to_str().unwrap()]).await.ok();
+fn page(path: &str) -> String {
+    std::fs::read_to_string(repository(path)).unwrap()
+}
 
-    let mut shell = tokio::process::Command::new("bash");
-    let settings: Vec<_> = stack
-        .command()
-        .as_std()
-        .get_envs()
-        .filter_map(|(name, value)| Some((name.to_owned(), value?.to_owned())))
-        .collect();
-    shell.envs(settings).current_dir(repository("."));
-    let script =
-        format!("set -euo pipefail\nfairlead() {{ '{}' \"$@\" </dev/null; }}\n{tour}", binary("fairlead").display());
-    let printed = run(&mut shell, script).await.ok();
-    assert!(printed.contains("took over") && printed.contains("No findings"), "{printed}");
+/// Runs lines as a reader would, in a folder that has the examples and the stack's `ca.crt`.
+async fn shell(stack: &Stack, lines: &str) -> String {
+    let (mut shell, command) = (tokio::process::Command::new("bash"), stack.command());
+    shell.envs(command.as_std().get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell.env("FAIRLEAD_CONFIG", "contexts.json").env("no_proxy", "*").current_dir(stack.scratch());
+    let (program, examples) = (binary("fairlead"), repository("examples"));
+    let script = format!(
+        r#"set -euo pipefail
+        fairlead() {{ {program:?} "$@" </dev/null; }}
+        eval "$(fairlead dev env)"
+        ln -sf {examples:?} "$FAIRLEAD_CA" .
+        {lines}"#
+    );
+    run(&mut shell, script).await.ok()
+}
+
+#[tokio::test]
+async fn the_shell_examples_run() {
+    let stack = Stack::start().await;
+    shell(&stack, "fairlead apply --wait -f examples/quickstart.yaml").await;
+    for (path, mention, result) in [
+        ("README.md", "fairlead doctor", "took over"),
+        ("docs/cli.md", "fairlead doctor", "No findings"),
+        ("docs/api.md", "--oauth2-bearer", "198.18.9.0/24"),
+        ("docs/access.md", "fairlead project create", "shop"),
+    ] {
+        let page = page(path);
+        let printed = shell(&stack, blocks(&page, "sh").find(|block| block.contains(mention)).unwrap()).await;
+        assert!(printed.contains(result) && !printed.contains(r#""error""#), "{path}: {printed}");
+    }
+}
+
+#[tokio::test]
+async fn the_console_examples_print_what_they_show() {
+    let stack = Stack::start().await;
+    for page in ["docs/addresses.md", "docs/firewalls.md"].map(page) {
+        stack.apply_ready(blocks(&page, "yaml").next().unwrap()).await;
+        for exchange in blocks(&page, "console").flat_map(|block| block.split("$ ").skip(1)) {
+            let (command, shown) = exchange.split_once('\n').unwrap();
+            let printed = shell(&stack, &format!("{command} 2>&1")).await;
+            let printed: Vec<_> = printed.lines().map(str::trim_end).collect();
+            assert!(shown.is_empty() || shown.lines().eq(printed.iter().copied()), "{command}: {printed:#?}");
+        }
+    }
+}
+
+#[test]
+fn every_manifest_in_the_docs_has_known_fields() {
+    let (pages, mut checked) = (pages(), 0);
+    let documents = pages.iter().flat_map(|(_, page)| blocks(page, "yaml")).flat_map(|block| block.split("---\n"));
+    for document in documents.filter(|document| document.starts_with("apiVersion: fairlead.dev/")) {
+        let read = fairlead_proto::manifest::read(&serde_saphyr::from_str(document).unwrap());
+        assert!(read.is_ok(), "{document}{:?}", read.err());
+        checked += 1;
+    }
+    assert!(checked > 5);
 }
