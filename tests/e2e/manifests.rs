@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Stdio;
 
 use fairlead_proto::v1::{Allocation, Firewall};
-use fairlead_tests::{Stack, repository, run};
+use fairlead_tests::{Stack, manifest, repository, run};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
@@ -20,10 +20,6 @@ spec:
     - {protocol: TCP, port: 443, sources: [192.0.2.0/24], description: "café"}
     - {protocol: "47", sources: [any]}
 "#;
-
-fn manifest(kind: &str, name: &str, spec: &str) -> String {
-    format!("apiVersion: fairlead.dev/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {spec}\n---\n")
-}
 
 fn pool(name: &str) -> String {
     manifest("AddressPool", name, "{ipv4: {cidr: 10.0.0.0/8, hostBits: 8}}")
@@ -81,7 +77,7 @@ async fn a_bad_manifest_is_refused_with_its_place_and_nothing_is_applied() {
         (manifest("Network", "a", "{cidrs: [10.0.0.0/33]}"), "spec.cidrs[0]"),
         (manifest("Network", "a", "{mtu: 1500, mtu: 1400}"), "duplicate mapping key `mtu`"),
         (manifest("Network", "a, labels: {a: null}", "{}"), "metadata.labels.a: expected text"),
-        (manifest("Network", "a", "{cidrs: [}"), "line 9"),
+        (manifest("Network", "a", "{cidrs: [}"), "line 4"),
         (manifest("Allocation", "a", "{pool: good, cidrs: [10.0.0.300]}"), "spec.cidrs[0]"),
         (manifest("Network", "a", "{mtu:\u{a0}1500}"), "a no-break space"),
         (manifest("Allocation", "a", "{pool: missing}"), "missing"),

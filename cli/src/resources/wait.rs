@@ -15,7 +15,7 @@ use crate::output;
 
 /// Up to this many of a kind get a watch each, which spares a snapshot of the whole kind.
 const WATCHED_BY_NAME: usize = 8;
-/// Where there is no terminal, progress is a line this often.
+/// Where there is no terminal, progress is a line this often, if it has changed.
 const PROGRESS: Duration = Duration::from_secs(5);
 
 pub enum Goal {
@@ -70,16 +70,18 @@ impl Waiting {
             }
         }
         let mut progress = tokio::time::interval_at(tokio::time::Instant::now() + PROGRESS, PROGRESS);
+        progress.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         self.spinner.enable_steady_tick(Duration::from_millis(120));
-        let mut seen = HashSet::new();
+        let (mut seen, mut told) = (HashSet::new(), String::new());
         while let Some((kind, first)) = self.pending.values().next() {
             let summary =
                 output::one_line(format_args!("{} to go; {}", self.pending.len(), self.obstacle(kind, first)));
             self.spinner.set_message(summary.clone());
             let (kind, watched, event) = tokio::select! {
                 Some(event) = watches.next() => event,
-                _ = progress.tick(), if self.spinner.is_hidden() => {
+                _ = progress.tick(), if self.spinner.is_hidden() && summary != told => {
                     output::warn(format_args!("waiting: {summary}"));
+                    told = summary;
                     continue;
                 }
             };

@@ -1,7 +1,7 @@
 //! One pass over a Firewall: its group, its rules, its targets, and the status of all who have a part in it.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use fairlead_cloud::{Claims, ObjectExt, ProjectCloud, object};
 use fairlead_proto::internal::object::Body;
@@ -26,9 +26,8 @@ impl Reconciler for Service {
 
     async fn reconcile(&self, task: &Task<Firewall>) -> Result<Next> {
         let next = self.enforce(task).await?;
-        let Some(asked) = task.resource.metadata.delete_time else { return Ok(next) };
-        // Nor does a port that leaves. The longer a deletion has waited, the less often it looks.
-        let waited = SystemTime::try_from(asked).ok().and_then(|time| time.elapsed().ok()).unwrap_or_default();
+        let Some(waited) = fairlead_proto::age(task.resource.metadata.delete_time) else { return Ok(next) };
+        // A port that leaves sends no word. The longer a deletion has waited, the less often it looks.
         let longest = if self.cloud(&task.resource)?.is_host() { Duration::from_secs(1) } else { RETRY };
         Ok(Next::After((waited / 4).clamp(Duration::from_millis(50), longest)))
     }

@@ -1,6 +1,6 @@
 //! The kind `Project`. Its resources live in other services, so deleting one means asking them all.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use fairlead_proto::v1::{DeleteRequest, ListRequest, Metadata, Project, Token};
 use fairlead_proto::{
@@ -91,9 +91,8 @@ impl Reconciler for &'static Gateway {
 
     async fn clean_up(&self, task: &Task<Project>) -> Result<Next> {
         let name = task.resource.name().to_owned();
-        let asked = task.resource.metadata.delete_time.and_then(|time| SystemTime::try_from(time).ok());
         let grace = if self.limits.calls_in_flight(&name) > 0 { DEADLINE } else { GRACE };
-        if asked.is_some_and(|asked| SystemTime::now() < asked + grace) {
+        if fairlead_proto::age(task.resource.metadata.delete_time).is_some_and(|waited| waited < grace) {
             return Ok(Next::After(GRACE / 8));
         }
         let holdings = self.holdings(&name).await?;

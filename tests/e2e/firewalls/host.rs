@@ -6,10 +6,10 @@ use fairlead_cloud::{Cloud, HostCloud, ObjectExt};
 use fairlead_proto::internal::ObjectType;
 use fairlead_proto::v1::{Allow, Firewall, FirewallRule, FirewallSpec};
 use fairlead_proto::{Code, Kind, READY};
-use fairlead_tests::{PATIENCE, Stack, eventually};
+use fairlead_tests::{PATIENCE, Stack, eventually, manifest};
 use futures::future::try_join_all;
 
-use super::site::{CLIENTS, Site, admits, cloud_rule, manifest, rule, tcp};
+use super::site::{CLIENTS, Site, admits, cloud_rule, rule, tcp};
 use super::suite::{cases, targeting};
 
 cases!(Site::host());
@@ -27,14 +27,14 @@ async fn rules_tell_members_families_protocols_and_directions_apart() {
         manifest(
             "Firewall",
             "app",
-            "limitEgress: true, allow: [{protocol: 17, port: 8080, destinationFirewalls: [web]}]",
+            "{limitEgress: true, allow: [{protocol: 17, port: 8080, destinationFirewalls: [web]}]}",
         ),
-        manifest("Machine", "app", "image: idle, firewalls: [app], ports: [{network: net}]"),
-        manifest("FirewallRule", "from-app", "firewall: web, allow: [{protocol: any, sourceFirewalls: [app]}]"),
+        manifest("Machine", "app", "{image: idle, firewalls: [app], ports: [{network: net}]}"),
+        manifest("FirewallRule", "from-app", "{firewall: web, allow: [{protocol: any, sourceFirewalls: [app]}]}"),
         manifest(
             "FirewallRule",
             "v6",
-            "firewall: web, allow: [{protocol: TCP, port: 8080, sources: [any], family: IPv6}]",
+            "{firewall: web, allow: [{protocol: TCP, port: 8080, sources: [any], family: IPv6}]}",
         ),
     ];
     stack.apply_ready(&manifests.concat()).await;
@@ -77,7 +77,7 @@ async fn check_and_dry_run_name_rules_and_owners() {
     let blog = manifest(
         "FirewallRule",
         "blog",
-        &format!("firewall: web, allow: [{{protocol: tcp, port: 81, sources: [{CLIENTS}]}}]"),
+        &format!("{{firewall: web, allow: [{{protocol: tcp, port: 81, sources: [{CLIENTS}]}}]}}"),
     );
     let told = site.stack.cli_with_input(&["apply", "-f", "-", "--dry-run"], blog).await.ok();
     assert!(told.contains("would add TCP 80-81 from 198.18.7.0/24"), "{told}");

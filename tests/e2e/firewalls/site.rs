@@ -11,7 +11,7 @@ use fairlead_proto::v1::{
     Allow, Firewall, FirewallRule, FirewallRuleSpec, FirewallSpec, Machine, SetPausedRequest, system_service,
 };
 use fairlead_proto::{Kind, READY};
-use fairlead_tests::{HostMachine, Stack, eventually};
+use fairlead_tests::{HostMachine, Stack, eventually, manifest};
 
 pub const CLIENTS: &str = "198.18.7.0/24";
 /// How many rules the project may have.
@@ -33,10 +33,6 @@ pub struct Wire {
     pub client: HostMachine,
     pub server: HostMachine,
     pub server_address: IpAddr,
-}
-
-pub fn manifest(kind: &str, name: &str, spec: &str) -> String {
-    format!("---\napiVersion: fairlead.dev/v1\nkind: {kind}\nmetadata: {{name: {name}}}\nspec: {{{spec}}}\n")
 }
 
 /// From the clients' network.
@@ -80,9 +76,9 @@ impl Site {
         let cloud = Arc::new(HostCloud(stack.direct("host")));
         let mut site = Self::new(stack, cloud, "host").await;
         let manifests = [
-            manifest("Network", "net", &format!("cidrs: [{CLIENTS}, 'fd00:7::/64']")),
-            manifest("Machine", "client", "image: idle, ports: [{network: net}]"),
-            manifest("Machine", "server", "image: echo, firewalls: [web], ports: [{network: net}]"),
+            manifest("Network", "net", &format!("{{cidrs: [{CLIENTS}, 'fd00:7::/64']}}")),
+            manifest("Machine", "client", "{image: idle, ports: [{network: net}]}"),
+            manifest("Machine", "server", "{image: echo, firewalls: [web], ports: [{network: net}]}"),
         ];
         site.stack.apply_ready(&manifests.concat()).await;
         let (client, server) = (site.stack.machine("client"), site.stack.machine("server"));

@@ -86,10 +86,6 @@ impl Proxy {
         *lock(&self.shared.picker) = Box::new(pick);
     }
 
-    pub fn mend(&self) {
-        self.break_calls(|_| None);
-    }
-
     /// The calls since the last time, broken ones too.
     pub fn take_calls(&self) -> Vec<Request> {
         std::mem::take(&mut lock(&self.shared.log))
