@@ -1,15 +1,17 @@
 //! The host cloud on real packets, driven through its own API.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fairlead_proto::Code;
 use fairlead_proto::internal::{AllowedAddress, ObjectType, SecurityRule, ServerState};
 use fairlead_tests::host_cloud::{HostCloud, network, port, tcp};
-use fairlead_tests::{HostMachine, Stack, eventually};
-use rustix::net::{AddressFamily, Protocol, SocketFlags, SocketType, socket_with};
+use fairlead_tests::{HostMachine, PATIENCE, Stack, eventually};
+use rustix::net::{
+    AddressFamily, Protocol, SendFlags, SocketAddrAny, SocketFlags, SocketType, netdevice, sendto, socket_with,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
@@ -102,6 +104,42 @@ async fn a_port_sends_only_from_its_own_and_its_allowed_addresses() {
     }
     cloud.edit_port(&ports[0], |port| port.security_group_ids.clear()).await.unwrap();
     assert!(is_dropped(client.connect(echo(WEB[0]))).await, "a port without a group sends nothing");
+    stack.assert_clean().await;
+}
+
+/// An empty datagram to port 8080, in a broadcast frame with this many tags for VLAN 0, which Linux ignores.
+fn send_tagged(machine: &HostMachine, tags: usize, [from, to]: [Ipv4Addr; 2]) {
+    let mut ip = [[0x45, 0, 0, 28], [0; 4], [64, 17, 0, 0], from.octets(), to.octets()].concat();
+    let sum: u32 = ip.chunks(2).map(|word| u32::from(word[0]) << 8 | u32::from(word[1])).sum();
+    ip[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
+    let packet = [&[0, 0, 0x81, 0].repeat(tags - 1)[..], &[0, 0, 8, 0], &ip, &[4, 0, 0x1f, 0x90, 0, 8, 0, 0]].concat();
+
+    let open = || socket_with(AddressFamily::PACKET, SocketType::DGRAM, SocketFlags::CLOEXEC, None);
+    let socket = machine.enter(open).unwrap();
+    let (family, index) = (AddressFamily::PACKET.as_raw(), netdevice::name_to_index(&socket, "eth0").unwrap());
+    let link = [&family.to_ne_bytes()[..], &[0x81, 0], &index.to_ne_bytes(), &[0, 0, 0, 6], &[0xff; 8]].concat();
+    // SAFETY: these are the 20 bytes of a sockaddr_ll.
+    let link = unsafe { SocketAddrAny::read(link.as_ptr().cast(), 20) };
+    sendto(&socket, &packet, SendFlags::empty(), &link).unwrap();
+}
+
+#[tokio::test]
+async fn a_vlan_tag_gets_no_packet_past_a_ports_groups() {
+    let stack = Stack::start().await;
+    let cloud = HostCloud::of(&stack);
+    let net = cloud.create("net", network(&CIDRS[..1], "")).await;
+    let address = |name: &str| Ipv4Addr::new(198, 18, 1, 10 + name.len() as u8);
+    for (name, groups) in [("one", None), ("other", None), ("closed", Some(&[][..]))] {
+        cloud.machine(name, "idle", [port(&net, &[&address(name).to_string()], groups)]).await;
+    }
+    for (from, to, passes) in [("one", "other", true), ("one", "closed", false), ("closed", "other", false)] {
+        let receiver = stack.machine(to).udp((address(to), 8080).into());
+        for tags in [1, 2] {
+            send_tagged(&stack.machine(from), tags, [from, to].map(address));
+            let patience = if passes { PATIENCE } else { DROPPED };
+            assert_eq!(timeout(patience, receiver.recv(&mut [0])).await.is_ok(), passes, "{from} to {to}, {tags} tags");
+        }
+    }
     stack.assert_clean().await;
 }
 

@@ -18,6 +18,9 @@ use crate::wiring::entrance;
 pub(super) const TABLE_PREFIX: &str = "ports_";
 /// The mean length of the chains that a group's rules are cut into.
 const CHUNK: u64 = 32;
+/// A frame with a VLAN tag would skip the IP hooks, and its receiver ignores the tag if that names VLAN 0.
+/// So every rule that accepts a frame names its type.
+const UNTAGGED: [&str; 4] = ["ether type ip accept", "ether type ip6 accept", "ether type arp accept", "drop"];
 /// Two entries for each port that there can be. A map of known size gets the kernel's fastest hash table.
 const MAP_SIZE: u32 = 2 << 16;
 
@@ -155,7 +158,7 @@ fn port_chains(world: &World, port: &Entry<Port>) -> Items {
         items.insert(Item::Element("inet", "ports", mark.clone()), vec![format!("jump {chain}")]);
         items.insert(Item::Element("inet", "zones", mark.clone()), vec![number.to_string()]);
         let mut rules = vec![format!("meta mark set {mark}")];
-        rules.extend(if egress { against_spoofing(port) } else { Vec::new() });
+        rules.extend(if egress { against_spoofing(port) } else { UNTAGGED.map(str::to_owned).into() });
         items.insert(Item::Chain("bridge", chain.clone()), rules);
         items.insert(Item::Element("bridge", "entrances", mark), vec![format!("goto {chain}")]);
     }
@@ -167,8 +170,9 @@ fn against_spoofing(port: &Port) -> Vec<String> {
     let macs: BTreeSet<_> = port.sources().map(|(mac, _)| mac).chain([port.mac]).collect();
     let link_local = macs.into_iter().map(|mac| (mac, IpNet::from(mac.link_local())));
     let (ipv6, ipv4): (Vec<_>, Vec<_>) = port.sources().chain(link_local).partition(|it| it.1.addr().is_ipv6());
-    let sender =
-        |(mac, cidr): &(_, IpNet)| format!("{} saddr {cidr} ether saddr {mac} accept", protocol(cidr.addr().is_ipv6()));
+    let sender = |(mac, cidr): &(_, IpNet)| {
+        format!("ether saddr {mac} ether type {0} {0} saddr {cidr} accept", protocol(cidr.addr().is_ipv6()))
+    };
     let bits = |address| if let IpAddr::V6(address) = address { address.to_bits() } else { 0 };
     let other_target =
         |(_, cidr): &(_, IpNet)| format!("@th,64,128 & {:#x} != {:#x}", bits(cidr.netmask()), bits(cidr.addr()));
@@ -182,9 +186,11 @@ fn against_spoofing(port: &Port) -> Vec<String> {
     // Probes for a duplicate address come from no address.
     let probe = (port.mac, IpAddr::from(Ipv4Addr::UNSPECIFIED).into());
     let arp = ipv4.iter().chain([&probe]);
-    rules.extend(arp.map(|(mac, cidr)| format!("ether saddr {mac} arp saddr ether {mac} arp saddr ip {cidr} accept")));
+    rules.extend(arp.map(|(mac, cidr)| {
+        format!("ether saddr {mac} ether type arp arp saddr ether {mac} arp saddr ip {cidr} accept")
+    }));
     rules.push(format!(
-        "ether saddr {} ip6 saddr {} icmpv6 type nd-neighbor-solicit accept",
+        "ether saddr {} ether type ip6 ip6 saddr {} icmpv6 type nd-neighbor-solicit accept",
         port.mac,
         Ipv6Addr::UNSPECIFIED
     ));
