@@ -78,24 +78,18 @@ impl Connection {
     }
 
     pub fn hear(&mut self, event: &Event, registry: &Registry, scratch: &mut Scratch) -> io::Result<Next> {
-        let side = event.token().0 % 2;
         self.quiet = 0;
-        match &mut self.stage {
-            // The event was meant for an earlier connection with this key.
-            Stage::Dialing { .. } if side == CLIENT => return Ok(Next::Wait),
-            Stage::Dialing { .. } if event.is_error() => return self.redial(registry),
-            Stage::Dialing { header, .. } => {
-                let up = Pump::after(std::mem::take(header), &mut self.client, scratch)?;
-                self.stage = Stage::Open { up, down: Pump::default() };
-                register(registry, &self.client.socket, self.key, CLIENT)?;
+        if let Stage::Dialing { header, .. } = &mut self.stage {
+            // The socket is asked, since the event may be for an earlier connection with this key:
+            // a closed socket's go on for as long as a child process holds it.
+            if self.server.socket.peer_addr().is_err() {
+                return self.server.socket.take_error()?.map_or(Ok(Next::Wait), |_| self.redial(registry));
             }
-            // No read would meet this error.
-            Stage::Open { up, down } if event.is_error() && [up.ended, down.ended][side] => {
-                [&self.client, &self.server][side].socket.take_error()?.map_or(Ok(()), Err)?;
-            }
-            Stage::Open { .. } => {}
+            let up = Pump::after(std::mem::take(header), &mut self.client, scratch)?;
+            self.stage = Stage::Open { up, down: Pump::default() };
+            register(registry, &self.client.socket, self.key, CLIENT)?;
         }
-        if side == CLIENT { &mut self.client } else { &mut self.server }.note(event);
+        if event.token().0 % 2 == CLIENT { &mut self.client } else { &mut self.server }.note(event);
         self.advance(scratch)
     }
 

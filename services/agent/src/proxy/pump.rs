@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use mio::event::Event;
 use rustix::io::Errno;
@@ -14,7 +15,8 @@ const BUFFER_BYTES: usize = 16 << 10;
 /// Less than this is cheaper to copy.
 const SMALL_BYTES: usize = 4 << 10;
 const PIPE_BYTES: usize = 1 << 20;
-const MAX_SPARE_PIPES: usize = 16;
+/// For each worker. What a slow reader leaves in a pipe is outside TCP's limits on memory, so further streams are copied.
+const MAX_PIPES: usize = 32;
 /// After this many reads, the other connections have their turn.
 const TURN: usize = 4;
 const SPLICE: SpliceFlags = SpliceFlags::MOVE.union(SpliceFlags::NONBLOCK);
@@ -24,11 +26,14 @@ pub struct Scratch {
     buffer: Vec<u8>,
     /// All empty.
     pipes: Vec<Pipe>,
+    /// Every pipe, lent or not, holds a reference.
+    tally: Arc<()>,
 }
 
 struct Pipe {
     outlet: OwnedFd,
     inlet: OwnedFd,
+    _counted: Arc<()>,
 }
 
 /// A socket, and what its events have said. They are hints: a wrong one costs a call, and no data.
@@ -62,21 +67,17 @@ enum Held {
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { buffer: vec![0; BUFFER_BYTES], pipes: Vec::new() }
+        Self { buffer: vec![0; BUFFER_BYTES], pipes: Vec::new(), tally: Arc::default() }
     }
 
-    fn take_pipe(&mut self) -> io::Result<Pipe> {
-        if let Some(pipe) = self.pipes.pop() {
-            return Ok(pipe);
+    fn take_pipe(&mut self) -> Option<Pipe> {
+        if !self.pipes.is_empty() || Arc::strong_count(&self.tally) > MAX_PIPES {
+            return self.pipes.pop();
         }
-        let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (outlet, inlet) = pipe_with(PipeFlags::CLOEXEC).ok()?;
         // The usual size works too, only more slowly.
         _ = fcntl_setpipe_size(&inlet, PIPE_BYTES);
-        Ok(Pipe { outlet, inlet })
-    }
-
-    fn return_pipe(&mut self, pipe: Pipe) {
-        self.pipes.extend((self.pipes.len() < MAX_SPARE_PIPES).then_some(pipe));
+        Some(Pipe { outlet, inlet, _counted: self.tally.clone() })
     }
 }
 
@@ -122,7 +123,10 @@ impl Pump {
             if !self.flush(to, scratch)? || self.ended || !from.readable {
                 return Ok(false);
             }
-            if self.streaming { self.fill_pipe(from, scratch)? } else { self.copy(from, to, scratch)? }
+            match self.streaming.then(|| scratch.take_pipe()).flatten() {
+                Some(pipe) => self.fill(pipe, from)?,
+                None => self.copy(from, to, scratch)?,
+            }
         }
         Ok(true)
     }
@@ -137,8 +141,7 @@ impl Pump {
         Ok(())
     }
 
-    fn fill_pipe(&mut self, from: &mut End, scratch: &mut Scratch) -> io::Result<()> {
-        let pipe = scratch.take_pipe()?;
+    fn fill(&mut self, pipe: Pipe, from: &mut End) -> io::Result<()> {
         let length = unless_blocked(splice(&from.socket, None, &pipe.inlet, None, PIPE_BYTES, SPLICE))?;
         self.held = Held::Piped(pipe, length.unwrap_or(0));
         match length {
@@ -155,7 +158,7 @@ impl Pump {
             match std::mem::take(&mut self.held) {
                 Held::Nothing => return Ok(true),
                 Held::Bytes(bytes) => self.hold(to.send(&bytes, SendFlags::empty())?),
-                Held::Piped(pipe, 0) => scratch.return_pipe(pipe),
+                Held::Piped(pipe, 0) => scratch.pipes.push(pipe),
                 Held::Piped(pipe, left) => {
                     let sent = unless_blocked(splice(&pipe.outlet, None, &to.socket, None, left, SPLICE))?;
                     to.writable = sent.is_some();
