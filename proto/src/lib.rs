@@ -1,8 +1,10 @@
 //! The Fairlead API: the compiled protos, and the rules of the resource model that clients and
 //! services both need.
 
+pub mod balancing;
 pub mod cluster_cidr;
 mod conditions;
+pub mod descriptors;
 mod error;
 pub mod fields;
 mod kinds;
@@ -41,6 +43,9 @@ mod nested {
         include!(concat!(env!("OUT_DIR"), "/fairlead.internal.v1.kinds.rs"));
     }
 }
+
+/// The built-in cloud's name.
+pub const HOST: &str = "host";
 
 /// Every proto file with its comments and options, as an encoded `FileDescriptorSet`.
 pub const DESCRIPTOR_SET: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

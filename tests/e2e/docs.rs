@@ -4,14 +4,13 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use fairlead_proto::{DESCRIPTORS, KINDS, v1::Role};
+use fairlead_proto::{DESCRIPTORS, KINDS, descriptors};
 use fairlead_tests::{Stack, binary, repository, run};
 use prost_reflect::{FieldDescriptor, FileDescriptor, Kind, MessageDescriptor};
 
+/// Fit for a table's cell.
 fn comment(file: &FileDescriptor, path: &[i32]) -> String {
-    let locations = &file.file_descriptor_proto().source_code_info.as_ref().unwrap().location;
-    let text = locations.iter().find(|location| location.path == path).map_or("", |it| it.leading_comments());
-    text.split_whitespace().collect::<Vec<_>>().join(" ").replace('|', "\\|")
+    descriptors::comment(file, path).replace('|', "\\|")
 }
 
 /// Queues the messages that the type names.
@@ -61,11 +60,9 @@ fn reference() -> Result<String, std::fmt::Error> {
     }
 
     page += "\n## Calls\n\n| `fairlead.v1.` | Least role | |\n|---|---|---|\n";
-    let option = DESCRIPTORS.get_extension_by_name("fairlead.v1.role").unwrap();
     for service in DESCRIPTORS.services().filter(|service| service.package_name() == "fairlead.v1") {
         for method in service.methods() {
-            let role = Role::try_from(method.options().get_extension(&option).as_enum_number().unwrap()).unwrap();
-            let role = role.as_str_name().trim_start_matches("ROLE_").to_lowercase();
+            let role = descriptors::role(&method).as_str_name().trim_start_matches("ROLE_").to_lowercase();
             let about = comment(&service.parent_file(), method.path());
             writeln!(page, "| `{}/{}` | {role} | {about} |", service.name(), method.name())?;
         }

@@ -19,7 +19,7 @@ use crate::connection::Endpoint;
 pub const MAX_REPLICAS: u16 = 4;
 pub const POSTGRES: &str = "postgres";
 pub const HOST: &str = "host";
-const SERVICES: [&str; 5] = ["gateway", "ipam", "lbm", "firewall", HOST];
+pub const SERVICES: [&str; 5] = ["gateway", "ipam", "lbm", "firewall", HOST];
 /// One for each service, one for each service's metrics, and Postgres's.
 pub const PORTS_PER_REPLICA: u16 = 11;
 const SETTINGS: &str = "stack.json";

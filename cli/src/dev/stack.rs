@@ -125,7 +125,7 @@ impl Stack<'_> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(["serve", &member.service, "--listen", &member.listen.to_string()]);
         command.current_dir(self.folder.path());
-        for service in ["gateway", "ipam", "lbm", "firewall", HOST] {
+        for service in super::folder::SERVICES {
             command.env(format!("FAIRLEAD_{}", service.to_uppercase()), self.settings.addresses(service));
         }
         command.env("FAIRLEAD_SECRETS", self.folder.secrets().folder());

@@ -1,5 +1,6 @@
 //! What `describe` adds for a balancer: the path that traffic takes, and where it first breaks.
 
+use fairlead_proto::balancing::{SERVING, unmet_stage};
 use fairlead_proto::v1::{ListenerStatus, LoadBalancer, Machine, Network};
 use fairlead_proto::{Kind, READY};
 use fairlead_rpc::Client;
@@ -24,13 +25,12 @@ async fn cause(client: &Client, balancer: &LoadBalancer) -> Option<String> {
             return Some(cause);
         }
     }
-    for machine in status.machines.iter().filter(|_| !balancer.is("Serving")) {
+    for machine in status.machines.iter().filter(|_| !balancer.is(SERVING)) {
         if let Some(cause) = trouble::<Machine>(client, &machine.name).await {
             return Some(cause);
         }
     }
-    let mut stages = ["Provisioned", "Serving"].into_iter().filter_map(|name| balancer.condition(name));
-    if let Some(stage) = stages.find(|stage| !stage.is_true()) {
+    if let Some(stage) = unmet_stage(balancer) {
         return Some(stage.message.clone());
     }
     let dead = status.listeners.iter().find(|it| !it.endpoints.iter().any(|it| it.healthy == Some(true)))?;

@@ -1,4 +1,4 @@
-//! The commands that work on every kind. They know kinds only from the descriptors.
+//! The commands that work on every kind. They know kinds from the descriptors, and only `balancer` knows more.
 
 mod apply;
 mod balancer;

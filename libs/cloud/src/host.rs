@@ -10,9 +10,6 @@ use fairlead_rpc::Client;
 
 use crate::{Cloud, Listing, ObjectExt};
 
-/// The host cloud's name.
-pub const HOST: &str = "host";
-
 pub struct HostCloud(pub Client);
 
 fn unless_gone<T>(reply: Result<T>) -> Result<Option<T>> {

@@ -20,7 +20,8 @@ mod sweep;
 
 pub use claim::Claims;
 pub use cloud::{Cloud, Listing};
-pub use host::{HOST, HostCloud};
+pub use fairlead_proto::HOST;
+pub use host::HostCloud;
 pub use object::{ObjectExt, noun, object};
 pub use openstack::OpenStack;
 pub use project::ProjectCloud;

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use async_trait::async_trait;
-use fairlead_proto::{Kind, Result};
+use fairlead_proto::{Conditions, Kind, READY, Resource, Result, Spec};
 use fairlead_rpc::Caller;
 use sqlx::PgConnection;
 
@@ -46,6 +46,14 @@ pub struct Admission<'a, K> {
     pub dry_run: bool,
     /// Goes into the reply: what was decided and why.
     pub notes: Vec<String>,
+}
+
+impl<S: Spec> Admission<'_, Resource<S>> {
+    /// For a kind that is in force as soon as it is stored.
+    pub fn make_ready(&self, new: &mut Resource<S>) {
+        let generation = self.old.map_or(1, |old| old.metadata.generation + i64::from(old.spec != new.spec));
+        new.status.report(READY, generation, None);
+    }
 }
 
 pub enum Deletion {

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use fairlead_proto::balancing::MAX_WEIGHT;
 use fairlead_proto::v1::{AgentBalancer, AgentConfig, AgentInterface, AgentListener, HealthCheck};
 use ipnet::IpNet;
 
 use crate::selection::stable_hash;
-
-pub const MAX_WEIGHT: u32 = 256;
 
 pub type Mac = [u8; 6];
 
@@ -51,7 +50,7 @@ impl Display for Protocol {
 
 /// A listener on one of its balancer's addresses.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
-pub struct Frontend {
+pub struct FrontendPort {
     pub address: IpAddr,
     pub protocol: Protocol,
     pub port: u16,
@@ -291,7 +290,7 @@ impl Balancer {
         })
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = (Frontend, &Listener)> {
+    pub fn frontends(&self) -> impl Iterator<Item = (FrontendPort, &Listener)> {
         self.listeners.iter().flat_map(|listener| self.addresses.iter().map(move |it| (listener.on(*it), listener)))
     }
 
@@ -324,8 +323,8 @@ impl Listener {
         })
     }
 
-    pub fn on(&self, address: IpAddr) -> Frontend {
-        Frontend { address, protocol: self.protocol, port: self.port }
+    pub fn on(&self, address: IpAddr) -> FrontendPort {
+        FrontendPort { address, protocol: self.protocol, port: self.port }
     }
 }
 

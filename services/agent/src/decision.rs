@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::config::{Balancer, Config, Endpoint, Frontend, Group, Listener, Target, same_family};
+use crate::config::{Balancer, Config, Endpoint, FrontendPort, Group, Listener, Target, same_family};
 use crate::health::Verdict;
 
 pub struct Decision {
     pub config: Arc<Config>,
-    pub choices: BTreeMap<Frontend, Choice>,
+    pub choices: BTreeMap<FrontendPort, Choice>,
 }
 
 pub struct Choice {
@@ -69,7 +69,7 @@ impl Decision {
     pub fn frontends<'a>(
         &'a self,
         balancer: &'a Balancer,
-    ) -> impl Iterator<Item = (Frontend, &'a Listener, &'a Choice)> {
+    ) -> impl Iterator<Item = (FrontendPort, &'a Listener, &'a Choice)> {
         balancer.frontends().map(|(frontend, listener)| (frontend, listener, &self.choices[&frontend]))
     }
 }

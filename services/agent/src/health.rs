@@ -7,13 +7,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fairlead_proto::balancing::MAX_WEIGHT;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpSocket;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::config::{Check, Config, MAX_WEIGHT, Tag, Target};
+use crate::config::{Check, Config, Tag, Target};
 use crate::{kernel, proxy};
 
 /// Checks that fall due within this of each other start together.

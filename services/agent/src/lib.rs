@@ -24,7 +24,6 @@ use std::path::PathBuf;
 const PEER_PORT: u16 = 3780;
 /// UDP, for the packets of connections that are draining.
 const RELAY_PORT: u16 = 3781;
-const SNAT_PORTS: std::ops::RangeInclusive<u16> = 4096..=65535;
 /// Those from which the machine opens connections of its own. Nothing listens on them at its own addresses.
 const OWN_PORTS: std::ops::RangeInclusive<u16> = 10000..=65535;
 

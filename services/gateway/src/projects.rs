@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use fairlead_proto::v1::{DeleteRequest, ListRequest, Metadata, Project, Token};
-use fairlead_proto::{
-    AnyResource, Conditions, Error, KINDS, Kind, KindInfo, ListResponse, READY, Result, SERVICE_OWNER, fields,
-};
+use fairlead_proto::{AnyResource, Error, KINDS, Kind, KindInfo, ListResponse, Result, SERVICE_OWNER, fields};
 use fairlead_rpc::Caller;
 use fairlead_store::{Admission, Key, Next, Reconciler, Rules, Stored, Task, Tx};
 use prost::Message;
@@ -41,8 +39,7 @@ impl Rules for Projects {
                 return Err(Error::invalid(field, format!("{cloud:?} is listed twice")));
             }
         }
-        let generation = admission.old.map_or(1, |old| old.metadata.generation + i64::from(old.spec != new.spec));
-        new.status.report(READY, generation, None);
+        admission.make_ready(new);
         Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! The table of public calls, read from the descriptors. What it lacks is served to nobody.
 
 use fairlead_proto::v1::Role;
-use fairlead_proto::{Code, Error, KINDS, KindInfo, Result};
-use prost_reflect::{DescriptorPool, DynamicMessage, MethodDescriptor, Value};
+use fairlead_proto::{Code, Error, KINDS, KindInfo, Result, descriptors};
+use prost_reflect::{DescriptorPool, MethodDescriptor, Value};
 
 use crate::audit::Subject;
 use crate::rest::Endpoint;
@@ -29,9 +29,8 @@ pub(crate) struct Route {
 impl Route {
     pub(crate) fn of(method: MethodDescriptor) -> Self {
         let (pool, service) = (method.parent_pool(), method.parent_service());
-        let role = option(pool, &method.options(), "role").and_then(|role| role.as_enum_number());
-        let role = role.and_then(|role| role.try_into().ok()).unwrap_or_default();
-        let served_by = option(pool, &service.options(), "served_by");
+        let role = descriptors::role(&method);
+        let served_by = descriptors::option(pool, &service.options(), "served_by");
         let served_by = served_by.as_ref().and_then(Value::as_list).unwrap_or_default();
         let kind = KINDS.iter().find(|kind| service.name().strip_suffix("Service") == Some(kind.name()));
         let (path, streams) = (format!("/{}/{}", service.full_name(), method.name()), method.is_server_streaming());
@@ -58,11 +57,6 @@ impl Route {
     pub(crate) fn is_global(&self) -> bool {
         self.kind.map_or(self.role == Role::Operator, |kind| kind.options.global)
     }
-}
-
-fn option(pool: &DescriptorPool, options: &DynamicMessage, name: &str) -> Option<Value> {
-    let extension = pool.get_extension_by_name(&format!("{PUBLIC_PACKAGE}.{name}"))?;
-    options.has_extension(&extension).then(|| options.get_extension(&extension).into_owned())
 }
 
 /// In the order of their paths.

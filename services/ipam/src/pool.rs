@@ -165,8 +165,7 @@ impl Rules for Pools {
         let space = ledger.space(place(new));
         pool.allocations = space.pool(&pool.name).map_or(0, |old| old.allocations);
         census::count(&pool, &space.taken, &mut new.status);
-        let generation = admission.old.map_or(1, |old| old.metadata.generation + i64::from(old.spec != new.spec));
-        new.status.report(READY, generation, None);
+        admission.make_ready(new);
         Ok(())
     }
 

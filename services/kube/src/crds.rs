@@ -1,5 +1,6 @@
 //! The CustomResourceDefinitions: Fairlead's kinds from the descriptors, and ClusterCIDR.
 
+use fairlead_proto::descriptors::{comment, role};
 use fairlead_proto::v1::Role;
 use fairlead_proto::{DESCRIPTORS, KINDS, KindInfo, manifest};
 use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
@@ -10,10 +11,9 @@ use serde_json::{Map, Value, json};
 pub fn kinds() -> impl Iterator<Item = &'static KindInfo> {
     let role_of_apply = |kind: &KindInfo| {
         let service = DESCRIPTORS.get_service_by_name(&format!("{}Service", kind.message.full_name()))?;
-        let options = service.methods().find(|method| method.name() == "Apply")?.options();
-        options.get_extension(&DESCRIPTORS.get_extension_by_name("fairlead.v1.role")?).as_enum_number()
+        service.methods().find(|method| method.name() == "Apply").as_ref().map(role)
     };
-    KINDS.iter().filter(move |kind| role_of_apply(kind) == Some(Role::Editor.into()))
+    KINDS.iter().filter(move |kind| role_of_apply(kind) == Some(Role::Editor))
 }
 
 pub fn crds() -> Vec<Value> {
@@ -24,7 +24,8 @@ fn of_kind(kind: &KindInfo) -> Value {
     let ready = |field| format!(r#".status.conditions[?(@.type=="Ready")].{field}"#);
     let mut columns = vec![column("Ready", &ready("status")), column("Reason", &ready("reason"))];
     columns.extend(kind.options.columns.iter().map(|it| column(&it.title, &json_path(&kind.message, &it.path))));
-    let mut schema = json!({"type": "object", "description": comment(&kind.message, kind.message.path())});
+    let mut schema =
+        json!({"type": "object", "description": comment(&kind.message.parent_file(), kind.message.path())});
     schema["properties"] = json!({"spec": of_message(&kind.part("spec")), "status": of_message(&kind.part("status"))});
     let names = json!({
         "kind": kind.name(), "plural": kind.options.plural,
@@ -73,7 +74,7 @@ fn of_message(message: &MessageDescriptor) -> Value {
             None if field.is_list() => json!({"type": "array", "items": of_value(&field)}),
             None => of_value(&field),
         };
-        if let Some(comment) = Some(comment(message, field.path())).filter(|it| !it.is_empty()) {
+        if let Some(comment) = Some(comment(&message.parent_file(), field.path())).filter(|it| !it.is_empty()) {
             schema["description"] = comment.into();
         }
         (field.json_name().to_owned(), schema)
@@ -97,14 +98,6 @@ fn of_value(field: &FieldDescriptor) -> Value {
         Kind::Uint32 => json!({"type": "integer", "minimum": 0, "maximum": u32::MAX}),
         _ => json!({"type": "integer"}),
     }
-}
-
-/// The comment above the element at `path` in the message's file.
-fn comment(message: &MessageDescriptor, path: &[i32]) -> String {
-    let file = message.parent_file();
-    let mut locations = file.file_descriptor_proto().source_code_info.iter().flat_map(|info| &info.location);
-    let comment = locations.find(|location| location.path == path).map_or("", |location| location.leading_comments());
-    comment.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 /// Stands in for node-ipam-controller's, so the API server itself refuses what that one would.

@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use fairlead_cloud::{Claims, CloudArgs};
 use fairlead_proto::Result;
+use fairlead_proto::balancing::ADDRESS_PAIRS;
 use fairlead_proto::v1::{DiagnoseRequest, DiagnoseResponse, system_service};
 use fairlead_rpc::{Caller, ServeArgs};
 use fairlead_store::{Store, StoreArgs};
@@ -41,8 +42,8 @@ pub struct Args {
     /// A network that balancer machines in OpenStack get a port on, to reach the gateway. By default they use their default network
     #[arg(long, env = "FAIRLEAD_AGENT_NETWORK", value_name = "NETWORK")]
     agent_network: Option<String>,
-    /// How many allowed address pairs the cloud lets a port have, which decides when a group is full
-    #[arg(long, env = "FAIRLEAD_ADDRESS_PAIRS", default_value_t = 10, value_parser = clap::value_parser!(u32).range(4..))]
+    /// How many allowed address pairs OpenStack lets a port have, which decides when a group is full
+    #[arg(long, env = "FAIRLEAD_ADDRESS_PAIRS", default_value_t = ADDRESS_PAIRS, value_parser = clap::value_parser!(u32).range(4..))]
     address_pairs: u32,
     /// The image of balancer machines in OpenStack, unless a balancer names one
     #[arg(long, env = "FAIRLEAD_DEFAULT_IMAGE", value_name = "IMAGE")]

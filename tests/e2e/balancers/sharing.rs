@@ -49,7 +49,8 @@ async fn the_shared_machines_example_works_and_its_restriction_never_lapses() {
 
 #[tokio::test]
 async fn a_full_group_spills_and_an_empty_one_goes() {
-    let stack = Stack::start().await;
+    // What OpenStack allows says nothing of the host cloud.
+    let stack = Stack::builder().env("FAIRLEAD_ADDRESS_PAIRS", "20").start().await;
     let client = scene(&stack).await;
     let shared = format!("share: edge, {}", web(&[WEB_1]));
     let first = serve(&stack, "lb-0", &shared).await;

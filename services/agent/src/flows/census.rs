@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
+use fairlead_proto::balancing::SNAT_PORTS;
 use fairlead_proto::v1::AgentProblem;
 
-use crate::SNAT_PORTS;
 use crate::config::Protocol;
 use crate::decision::Decision;
 use crate::kernel::conntrack::Flow;

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use rustix::io::Errno;
 
 use super::netlink::{self, Attributes, Batch, Netlink, find, index, number};
-use crate::config::{Frontend, Protocol, Tag, from_octets, octets};
+use crate::config::{FrontendPort, Protocol, Tag, from_octets, octets};
 
 const NEW: u16 = 1 << 8;
 const GET: u16 = 1 << 8 | 1;
@@ -36,7 +36,7 @@ const MAX_BATCH: usize = 96;
 #[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
 pub struct Key {
     pub client: SocketAddr,
-    pub frontend: Frontend,
+    pub frontend: FrontendPort,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +72,7 @@ impl Key {
 
     fn from_tuple(tuple: &[u8]) -> Option<Self> {
         let (protocol, client, to) = read_tuple(tuple)?;
-        Some(Self { client, frontend: Frontend { address: to.ip(), protocol, port: to.port() } })
+        Some(Self { client, frontend: FrontendPort { address: to.ip(), protocol, port: to.port() } })
     }
 
     fn write(&self, out: &mut Attributes) {

@@ -19,14 +19,14 @@ use route::Route;
 use socket2::{Domain, Socket, Type};
 use worker::{Listener, Order, Worker};
 
-use crate::config::{Frontend, ProxyVersion};
+use crate::config::{FrontendPort, ProxyVersion};
 use crate::decision::Decision;
 use crate::selection::affinity_slots;
 
 #[derive(Default)]
 pub struct Proxy {
     workers: Vec<Worker>,
-    routes: BTreeMap<Frontend, Arc<ArcSwap<Route>>>,
+    routes: BTreeMap<FrontendPort, Arc<ArcSwap<Route>>>,
 }
 
 impl Proxy {
@@ -59,7 +59,7 @@ impl Proxy {
         Ok(())
     }
 
-    fn listen(&mut self, frontend: Frontend, route: Arc<Route>) -> io::Result<()> {
+    fn listen(&mut self, frontend: FrontendPort, route: Arc<Route>) -> io::Result<()> {
         while self.workers.len() < std::thread::available_parallelism()?.get() {
             self.workers.push(Worker::start()?);
         }

@@ -14,7 +14,7 @@ pub use plan::Circumstances;
 use plan::Plan;
 use tokio::io::AsyncWriteExt;
 
-use crate::config::{Frontend, Protocol, from_octets};
+use crate::config::{FrontendPort, Protocol, from_octets};
 use crate::decision::Decision;
 use crate::kernel::netlink::{self, Batch, Netlink};
 use crate::kernel::settings;
@@ -25,7 +25,7 @@ const MAX_SCRIPT_BYTES: usize = 60_000;
 /// The netfilter log group that gets the packets to relay.
 pub const RELAY_GROUP: u16 = 1;
 
-pub type Counters = HashMap<Frontend, Counts>;
+pub type Counters = HashMap<FrontendPort, Counts>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
@@ -132,7 +132,7 @@ fn count(counters: &mut Counters, element: &[u8], address_bytes: usize) -> Optio
     let (address, rest) = netlink::find(element, &[1, 1]).split_at_checked(address_bytes)?;
     let [protocol, _, _, _, high, low, _, _, direction @ ..] = rest else { return None };
     let (protocol, port) = (Protocol::from_number(*protocol)?, u16::from_be_bytes([*high, *low]));
-    let counts = counters.entry(Frontend { address: from_octets(address)?, protocol, port }).or_default();
+    let counts = counters.entry(FrontendPort { address: from_octets(address)?, protocol, port }).or_default();
     let [_, bytes, packets] = netlink::index(netlink::find(element, &[7, 2])).map(netlink::number);
     match direction.first() {
         None => counts.connections = packets,

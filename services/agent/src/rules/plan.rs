@@ -8,13 +8,14 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Write;
 use std::net::IpAddr;
 
+use fairlead_proto::balancing::SNAT_PORTS;
 use ipnet::IpNet;
 
 use super::{Counters, Counts};
-use crate::config::{Balancer, Config, Endpoint, Frontend, Group, Protocol, Tag, Target, same_family};
+use crate::OWN_PORTS;
+use crate::config::{Balancer, Config, Endpoint, FrontendPort, Group, Protocol, Tag, Target, same_family};
 use crate::decision::Decision;
 use crate::selection::{affinity_slots, deal, stable_hash};
-use crate::{OWN_PORTS, SNAT_PORTS};
 
 /// The kernel counts a balancer's connections in a list, which suits only small limits. `flows` watches all limits.
 const MAX_EXACT_LIMIT: u32 = 1000;
@@ -34,7 +35,7 @@ pub struct Plan {
     chains: BTreeMap<String, Vec<String>>,
     /// A set's name, and an element.
     members: BTreeSet<(String, String)>,
-    pools: BTreeMap<Frontend, Pool>,
+    pools: BTreeMap<FrontendPort, Pool>,
 }
 
 /// The kernel's default timeouts, in seconds. A copied flow can have no other, so they are the longest in use.
@@ -298,7 +299,7 @@ fn untrack(group: &Group, address: &str, port: &str) -> Vec<String> {
 }
 
 /// The elements that every frontend has: the set, the key, and what follows the key.
-fn entries(frontend: Frontend, counts: Counts) -> [(String, String, String); 4] {
+fn entries(frontend: FrontendPort, counts: Counts) -> [(String, String, String); 4] {
     let (ip, key) = (family(frontend.address), key(frontend));
     [
         (format!("connections_{ip}"), key.clone(), format!("counter packets {} bytes 0", counts.connections)),
@@ -308,12 +309,12 @@ fn entries(frontend: Frontend, counts: Counts) -> [(String, String, String); 4] 
     ]
 }
 
-fn key(Frontend { address, protocol, port }: Frontend) -> String {
+fn key(FrontendPort { address, protocol, port }: FrontendPort) -> String {
     // By number, which spares nft a look into /etc/protocols for each element.
     format!("{address} . {} . {port}", protocol as u8)
 }
 
-fn chain(Frontend { address, protocol, port }: Frontend) -> String {
+fn chain(FrontendPort { address, protocol, port }: FrontendPort) -> String {
     format!("{protocol}_{address}_{port}").replace(':', ".")
 }
 

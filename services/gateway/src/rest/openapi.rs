@@ -1,7 +1,8 @@
 //! The OpenAPI 3.1 document, with the protos' comments as its descriptions.
 
+use fairlead_proto::descriptors::comment;
 use fairlead_proto::manifest;
-use prost_reflect::{FieldDescriptor, FileDescriptor, Kind, MessageDescriptor};
+use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
 use serde_json::{Map, Value, json};
 
 use super::endpoints::Content;
@@ -65,12 +66,6 @@ fn operation(route: &Route, schemas: &mut Schemas) -> Value {
 
 fn reference(name: &str) -> Value {
     json!({"$ref": format!("#/components/schemas/{name}")})
-}
-
-fn comment(file: &FileDescriptor, path: &[i32]) -> String {
-    let mut locations = file.file_descriptor_proto().source_code_info.iter().flat_map(|info| &info.location);
-    let text = locations.find(|location| location.path == path).map_or("", |location| location.leading_comments());
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 fn described(mut schema: Value, description: String) -> Value {

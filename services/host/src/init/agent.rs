@@ -1,13 +1,13 @@
 //! The `agent` image: keeps `fairlead-agent` running, and relays its private link to the gateway.
 
 use std::convert::Infallible;
-use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use fairlead_proto::balancing::PRIVATE_LINK;
 use rustix::process::{Pid, WaitOptions};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
@@ -15,7 +15,6 @@ use tokio::sync::oneshot;
 use super::FOLDER;
 use crate::Sandbox;
 
-const PRIVATE_LINK: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 7443);
 /// The least time from one start of the agent to the next.
 const RESTART: Duration = Duration::from_millis(500);
 

@@ -3,13 +3,13 @@
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 
+use fairlead_proto::balancing::ADDRESS_PAIRS;
 use fairlead_proto::{Error, Result, fields, internal};
 use ipnet::IpNet;
 
 use super::Draft;
 
 const MAX_FIXED: usize = 16;
-const MAX_ALLOWED: usize = 10;
 const MAX_GROUPS: usize = 100;
 
 #[derive(Debug)]
@@ -55,7 +55,7 @@ impl Display for Mac {
 impl Port {
     pub(super) fn parse(port: &internal::Port) -> Result<Self> {
         fields::at_most("fixedIps", port.fixed_ips.len(), MAX_FIXED)?;
-        fields::at_most("allowedAddresses", port.allowed_addresses.len(), MAX_ALLOWED)?;
+        fields::at_most("allowedAddresses", port.allowed_addresses.len(), ADDRESS_PAIRS as usize)?;
         fields::at_most("securityGroupIds", port.security_group_ids.len(), MAX_GROUPS)?;
         if !port.port_security && port.allowed_addresses.len() + port.security_group_ids.len() > 0 {
             return Err(Error::invalid("portSecurity", "allowed addresses and security groups need it on"));

@@ -17,7 +17,7 @@ const DOOMED: &str = "ToBeDeletedByClusterAutoscaler";
 /// Under policy Cluster any Node will do, and each costs every machine a health check.
 const MAX_NODES: usize = 250;
 
-pub struct Backends<'a> {
+pub struct Endpoints<'a> {
     pub nodes: &'a Objects<Node>,
     /// The Service's own.
     pub slices: Vec<Arc<Object<EndpointSlice>>>,
@@ -25,7 +25,7 @@ pub struct Backends<'a> {
     pub near: Vec<IpAddr>,
 }
 
-impl Backends<'_> {
+impl Endpoints<'_> {
     /// The ready endpoints or, if there are none, those that still serve while they stop, as kube-proxy has it.
     fn usable(&self) -> Vec<(&EndpointSlice, &SliceEndpoint)> {
         let all = self.slices.iter().flat_map(|slice| slice.body.endpoints.iter().map(|it| (&slice.body, it)));

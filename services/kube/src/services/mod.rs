@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use self::annotations::ADOPTED_FROM;
-use self::endpoints::Backends;
+use self::endpoints::Endpoints;
 pub use self::options::ServiceArgs;
 use self::options::{Options, Severity};
 use self::plan::{Claim, NOBODY};
@@ -180,13 +180,13 @@ impl Controller<'_> {
         if adopt.is_some() && stored.is_none() && fairlead_proto::fields::name("", &options.network.network).is_ok() {
             // The host cloud has no floating IPs, so there the Service gets a new address.
             let network = fairlead.gateway.get::<Network>(&options.network.network).await?;
-            adopt = adopt.filter(|_| network.is_none_or(|network| network.spec.cloud != "host"));
+            adopt = adopt.filter(|_| network.is_none_or(|network| network.spec.cloud != fairlead_proto::HOST));
         }
         let (nodes, mut slices) = (self.shim.nodes().all(), self.slices.in_namespace(&service.meta.namespace));
         slices.retain(|it| it.meta.labels.get(SERVICE_NAME) == Some(&service.meta.name));
         let near = stored.iter().flat_map(|it| it.status.frontend_addresses.iter().chain(&it.status.source_addresses));
         let backends =
-            Backends { nodes: &nodes, slices, near: near.filter_map(|address| address.parse().ok()).collect() };
+            Endpoints { nodes: &nodes, slices, near: near.filter_map(|address| address.parse().ok()).collect() };
         Ok(plan::spec(&fairlead.id, self.args, service, options, adopt, &backends))
     }
 

@@ -1,11 +1,12 @@
 //! From a Service to its balancer and back to its status. Nothing here does any I/O.
 
+use fairlead_proto::balancing::{SERVING, unmet_stage};
 use fairlead_proto::v1::{AdditionalNetwork, HealthCheck, Listener, LoadBalancer, LoadBalancerSpec};
 use fairlead_proto::{Error, Kind, Result};
 use serde_json::{Value, json};
 
 use super::annotations::parse_bool;
-use super::endpoints::Backends;
+use super::endpoints::Endpoints;
 use super::options::{Options, ServiceArgs};
 use crate::cache::Object;
 use crate::custom::FINALIZER;
@@ -80,7 +81,7 @@ pub fn spec(
     service: &Object<Service>,
     options: &Options,
     adopt: Option<String>,
-    backends: &Backends,
+    backends: &Endpoints,
 ) -> LoadBalancerSpec {
     let (given, mut spec, mut network) = (&service.body.spec, options.spec.clone(), options.network.clone());
     if let Some(address) = adopt {
@@ -205,13 +206,12 @@ pub fn may_publish(service: &Service, options: &Options, balancer: &LoadBalancer
     let (status, published) = (&balancer.status, &service.status.load_balancer.ingress);
     let is_ours = |it: &Value| status.addresses.iter().any(|ip| it["ip"] == *ip) || it["hostname"] == options.hostname;
     let replaces = options.adopt && !published.iter().all(is_ours);
-    balancer.is("Serving") && !status.addresses.is_empty() && (!replaces || balancer.is_ready())
+    balancer.is(SERVING) && !status.addresses.is_empty() && (!replaces || balancer.is_ready())
 }
 
 /// What keeps the balancer from serving, unless that is merely work under way.
 pub fn trouble(balancer: &LoadBalancer) -> Option<&str> {
     const UNDER_WAY: [&str; 4] = ["Pending", "Waiting", "Unavailable", "AdoptionWaits"];
-    let stage =
-        ["Provisioned", "Serving"].into_iter().filter_map(|name| balancer.condition(name)).find(|it| !it.is_true())?;
+    let stage = unmet_stage(balancer)?;
     (!UNDER_WAY.contains(&stage.reason.as_str())).then_some(&stage.message)
 }

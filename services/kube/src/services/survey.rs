@@ -2,20 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fairlead_proto::balancing::{ADDRESS_PAIRS, DEFAULT_REPLICAS};
 use fairlead_proto::v1::{DefaultNetwork, LoadBalancerSpec};
 use prost::Message;
 
-use super::endpoints::Backends;
+use super::endpoints::Endpoints;
 use super::options::{Options, ServiceArgs, Severity};
 use super::plan;
 use crate::cache::Object;
 use crate::cluster::Cluster;
 use crate::custom::FINALIZER;
 use crate::objects::{SERVICES, Service};
-
-/// Neutron's default. A machine's port needs one for each frontend address and each SNAT address.
-const ADDRESS_PAIRS: usize = 10;
-const DEFAULT_REPLICAS: usize = 2;
 
 #[derive(Default)]
 pub struct Survey {
@@ -64,12 +61,17 @@ fn assess(args: &ServiceArgs, service: &Object<Service>) -> (Prospect, Option<Lo
         }
         _ => ("cannot move", None),
     };
-    let backends = Backends { nodes: &BTreeMap::new(), slices: Vec::new(), near: Vec::new() };
+    let backends = Endpoints { nodes: &BTreeMap::new(), slices: Vec::new(), near: Vec::new() };
     let id = "cluster".parse().expect("it is a DNS label");
     let spec = adopt.map(|adopt| plan::spec(&id, args, service, &options, adopt, &backends));
     (Prospect { name: service.meta.key(), addresses, outcome, problems }, spec)
 }
 
+fn replicas(spec: &LoadBalancerSpec) -> u32 {
+    if spec.replicas == 0 { DEFAULT_REPLICAS } else { spec.replicas }
+}
+
+/// An estimate: lbm alone knows what the names in a spec stand for.
 fn quota(specs: &[LoadBalancerSpec]) -> Vec<(&'static str, usize)> {
     let mut addresses = BTreeSet::new();
     let frontends = specs.iter().filter(|it| it.shared_address.is_empty() || addresses.insert(&it.shared_address));
@@ -80,13 +82,16 @@ fn quota(specs: &[LoadBalancerSpec]) -> Vec<(&'static str, usize)> {
         floating += usize::from(!floating_network.is_empty());
         let infrastructure = LoadBalancerSpec {
             default_network: Some(DefaultNetwork { network, subnet, families, ..DefaultNetwork::default() }),
-            listeners: Vec::new(),
-            source_ranges: Vec::new(),
-            health_check: None,
-            affinity: String::new(),
-            shared_address: String::new(),
-            max_connections: 0,
-            ..spec.clone()
+            share: spec.share.clone(),
+            additional_networks: spec.additional_networks.clone(),
+            replicas: replicas(spec),
+            image: spec.image.clone(),
+            flavor: spec.flavor.clone(),
+            zones: spec.zones.clone(),
+            server_group_policy: spec.server_group_policy.clone(),
+            advert_milliseconds: spec.advert_milliseconds,
+            ssh: spec.ssh.clone(),
+            ..LoadBalancerSpec::default()
         };
         kin.entry((spec.share.is_empty().then_some(index), infrastructure.encode_to_vec())).or_default().push(spec);
     }
@@ -94,8 +99,8 @@ fn quota(specs: &[LoadBalancerSpec]) -> Vec<(&'static str, usize)> {
     for members in kin.values() {
         let spec = members[0];
         let families = spec.default_network.as_ref().map_or(1, |it| if it.families.len() == 1 { 1 } else { 2 });
-        let count = members.len().div_ceil(ADDRESS_PAIRS / families - 1);
-        let replicas = if spec.replicas == 0 { DEFAULT_REPLICAS } else { spec.replicas as usize };
+        let count = members.len().div_ceil(ADDRESS_PAIRS as usize / families - 1);
+        let replicas = replicas(spec) as usize;
         (groups, servers) = (groups + count, servers + count * replicas);
         // On each network, a port for each machine and one for SNAT.
         ports += members.len() + count * (replicas + 1) * (1 + spec.additional_networks.len());
@@ -107,4 +112,17 @@ fn quota(specs: &[LoadBalancerSpec]) -> Vec<(&'static str, usize)> {
         ("server groups", groups),
         ("floating IPs", floating),
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_shapes_the_machines_tells_groups_apart() {
+        let plain = LoadBalancerSpec { share: "all".into(), ..LoadBalancerSpec::default() };
+        let alike = LoadBalancerSpec { replicas: DEFAULT_REPLICAS, max_connections: 9, ..plain.clone() };
+        assert_eq!(quota(&[plain.clone(), alike])[0], ("servers", 2));
+        assert_eq!(quota(&[plain.clone(), LoadBalancerSpec { replicas: 3, ..plain }])[0], ("servers", 5));
+    }
 }

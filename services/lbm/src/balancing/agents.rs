@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use async_stream::try_stream;
 use fairlead_cloud::HOST;
+use fairlead_proto::balancing::PRIVATE_LINK;
 use fairlead_proto::internal::Member;
 use fairlead_proto::v1::{
     AgentConfig, AgentReport, AgentSetup, ConfigureRequest, Machine, MachineGroup, PortStatus, RenewRequest,
@@ -24,8 +25,6 @@ use super::topology::{self, Crew};
 use super::{config, obstacle, spec};
 use crate::context::Context;
 
-/// The host cloud relays this address of each balancer machine to the gateway.
-const PRIVATE_LINK: &str = "127.0.0.1:7443";
 const MAX_PROBLEMS: usize = 100;
 const MAX_PEERS: usize = 32;
 

@@ -104,7 +104,7 @@ impl Reconciler for Balancers {
     }
 
     fn wakes(&self, change: &Change, view: &View) -> Vec<Key> {
-        let crews = change.both::<MachineGroup>().map(Key::of).chain(topology::crew_changed(change));
+        let crews = change.both::<MachineGroup>().map(Key::of).chain(topology::group_of_changed_machine(change));
         let crews = crews.take(1).filter_map(|group| Crew::find(view, group.project(), group.name()));
         let carried = crews.flat_map(|crew| crew.balancers()).map(|(_, balancer)| balancer);
         carried.chain(topology::balancers_changed(change, view)).map(Key::of).collect()

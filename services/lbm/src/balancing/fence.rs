@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use fairlead_proto::balancing::SNAT_PORTS;
 use fairlead_proto::internal::Frontend;
 use fairlead_proto::v1::{Allow, Firewall, FirewallRule, FirewallRuleSpec, FirewallSpec, LoadBalancer, MachineGroup};
 use fairlead_proto::{Kind, READY, Resource, Result, Spec};
@@ -20,8 +21,6 @@ use super::{config, obstacle};
 
 /// Holds a fingerprint of the spec as lbm wrote it, since the firewall service may spell it otherwise.
 const WRITTEN: &str = "fairlead.dev/written";
-/// The source ports of balanced traffic.
-const SNAT_PORTS: (u32, u32) = (4096, 65535);
 
 /// Balancers follow this, to hear of their group's firewall.
 pub fn topic(project: &str, group: &str) -> Key {
@@ -194,11 +193,11 @@ fn rule(crew: &Crew<'_>, frontend: &Frontend, balancer: &LoadBalancer) -> Firewa
         ..Allow::default()
     });
     // After a failover, replies come to a port whose filter never saw the requests.
-    let backends = backend_ranges(&routes);
+    let backends = endpoint_ranges(&routes);
     let replies = ports.chunk_by(|a, b| a.0 == b.0).filter(|_| !backends.is_empty()).map(|same| Allow {
         protocol: same[0].0.to_owned(),
-        port: SNAT_PORTS.0,
-        end_port: SNAT_PORTS.1,
+        port: (*SNAT_PORTS.start()).into(),
+        end_port: (*SNAT_PORTS.end()).into(),
         sources: backends.clone(),
         description: "endpoints' replies".to_owned(),
         ..Allow::default()
@@ -209,7 +208,7 @@ fn rule(crew: &Crew<'_>, frontend: &Frontend, balancer: &LoadBalancer) -> Firewa
 
 /// The attached subnets that hold endpoints, and for each network one range around those behind its router.
 /// So the rules are few, and seldom change with the endpoints.
-fn backend_ranges(routes: &Routes<'_>) -> Vec<String> {
+fn endpoint_ranges(routes: &Routes<'_>) -> Vec<String> {
     let subnets: Vec<IpNet> = routes.networks().flatten().flat_map(routes::cidrs).collect();
     let mut ranges = BTreeMap::new();
     for target in routes.all() {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use fairlead_cloud::{ProjectCloud, object_topic};
+use fairlead_proto::balancing::ADDRESS_PAIRS;
 use fairlead_proto::internal::{Frontend, FrontendSpec};
 use fairlead_proto::v1::{
     DefaultNetwork, Infrastructure, LoadBalancer, MachineGroup, MachineGroupSpec, Network, NetworkStatus, PortSpec,
@@ -141,7 +142,8 @@ impl Reconciler for Frontends {
     }
 
     fn wakes(&self, change: &Change, view: &View) -> Vec<Key> {
-        let on_group = topology::crew_changed(change).into_iter().flat_map(|group| view.linked::<Frontend>(&group));
+        let on_group =
+            topology::group_of_changed_machine(change).into_iter().flat_map(|group| view.linked::<Frontend>(&group));
         let waiting = on_group.filter(|it| it.is_deleting() || !it.status.next_group.is_empty()).map(Key::of);
         waiting.chain(topology::balancers_changed(change, view).map(topology::frontend_key)).collect()
     }
@@ -188,7 +190,9 @@ impl Frontends {
         let families = network.cidrs.iter().map(|cidr| cidr.contains(':')).collect::<BTreeSet<_>>().len();
         let snat_pairs = if default.subnet.is_empty() { families } else { 1 };
         let pairs = spec::or(default.families.len(), spec::or(default.addresses.len(), snat_pairs)) as u32;
-        let room = balancing.context.args.address_pairs.saturating_sub(snat_pairs as u32);
+        let limit =
+            if wanted.cloud == fairlead_cloud::HOST { ADDRESS_PAIRS } else { balancing.context.args.address_pairs };
+        let room = limit.saturating_sub(snat_pairs as u32);
 
         let (status, wanted) = (&frontend.status, wanted.clone());
         let destination = spec::or(status.next_group.clone(), status.group.clone());

@@ -23,6 +23,7 @@ mod topology;
 use std::time::Duration;
 
 use fairlead_cloud::HOST;
+use fairlead_proto::balancing::{DEGRADED, PROVISIONED, SERVING};
 use fairlead_proto::v1::{Finding, Machine, MachineGroup, MachineGroupSpec};
 use fairlead_proto::{Kind, Result};
 use fairlead_rpc::Router;
@@ -33,9 +34,6 @@ use self::credential::Signer;
 use self::fence::Fences;
 use crate::context::Context;
 
-const PROVISIONED: &str = "Provisioned";
-const SERVING: &str = "Serving";
-const DEGRADED: &str = "Degraded";
 /// The pause of a pass that waits for something which will also wake it.
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 

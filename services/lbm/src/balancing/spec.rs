@@ -4,11 +4,14 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 
 use fairlead_cloud::HOST;
+use fairlead_proto::balancing::{DEFAULT_REPLICAS, MAX_WEIGHT};
 use fairlead_proto::internal::FrontendSpec;
 use fairlead_proto::v1::{
     AdditionalNetwork, DefaultNetwork, Endpoint, HealthCheck, Infrastructure, Listener, LoadBalancerSpec,
 };
 use fairlead_proto::{Error, Result, fields, labels};
+
+use crate::addresses;
 
 const MAX_LISTENERS: usize = 2_000;
 const MAX_ENDPOINTS: usize = 10_000;
@@ -19,7 +22,6 @@ const MAX_ADDITIONAL_NETWORKS: usize = 8;
 const MAX_ZONES: usize = 16;
 const MAX_TEXT: usize = 255;
 const MAX_PATH: usize = 1024;
-const MAX_WEIGHT: u32 = 256;
 
 pub fn canonicalise(spec: &mut LoadBalancerSpec) -> Result<()> {
     let default = spec.default_network.as_mut().ok_or_else(|| Error::invalid("spec.defaultNetwork", "is required"))?;
@@ -104,8 +106,7 @@ fn default_network(default: &mut DefaultNetwork) -> Result<()> {
 }
 
 fn wants_family(default: &DefaultNetwork, address: IpAddr) -> bool {
-    let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
-    default.families.is_empty() || default.families.iter().any(|wanted| wanted == family)
+    default.families.is_empty() || default.families.iter().any(|wanted| wanted == addresses::family(address))
 }
 
 fn additional_networks(networks: &mut Vec<AdditionalNetwork>, default: &DefaultNetwork) -> Result<()> {
@@ -284,7 +285,7 @@ pub fn frontend(spec: &LoadBalancerSpec) -> FrontendSpec {
         cloud: spec.cloud.clone(),
         share: spec.share.clone(),
         networks: networks(spec),
-        replicas: or(spec.replicas, 2),
+        replicas: or(spec.replicas, DEFAULT_REPLICAS),
         image: if on_host { "agent" } else { &spec.image }.to_owned(),
         flavor: spec.flavor.clone(),
         zones: spec.zones.clone(),

@@ -164,7 +164,7 @@ impl<'a> Seat<'a> {
 }
 
 /// The group whose own machines changed, or what they report.
-pub fn crew_changed(change: &Change) -> Option<Key> {
+pub fn group_of_changed_machine(change: &Change) -> Option<Key> {
     let of_member = change.both::<Member>().map(|member| member.spec.group.as_str());
     let of_machine = change.both::<Machine>().filter_map(|machine| group_of_owner(&machine.metadata.owner));
     of_member.chain(of_machine).next().map(|group| Key::new::<MachineGroup>(change.key.project(), group))
@@ -185,5 +185,5 @@ pub fn balancers_changed<'a>(change: &'a Change, view: &'a View) -> impl Iterato
 pub fn groups_changed(change: &Change, view: &View) -> Vec<Key> {
     let balancers = balancers_changed(change, view).filter_map(|balancer| frontend_of(view, balancer));
     let frontends = change.both::<Frontend>().chain(balancers).flat_map(groups_of);
-    change.both::<MachineGroup>().map(Key::of).chain(crew_changed(change)).chain(frontends).collect()
+    change.both::<MachineGroup>().map(Key::of).chain(group_of_changed_machine(change)).chain(frontends).collect()
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use fairlead_cloud::HOST;
+use fairlead_proto::balancing::ADDRESS_PAIRS;
 use fairlead_proto::v1::{Machine, MachineSpec, Network, PortSpec};
 use fairlead_proto::{Code, Error, Kind, Result, fields};
 use fairlead_store::{Admission, Key, Link, Rules, Stored, Tx};
@@ -15,8 +16,6 @@ const MAX_PORTS: usize = 16;
 const MAX_SUBPORTS: usize = 64;
 const MAX_ADDRESSES: usize = 8;
 const MAX_FIREWALLS: usize = 16;
-/// Neutron's default.
-const MAX_PAIRS: usize = 10;
 /// Nova's limit on a server's, which is stricter than Neutron's.
 const MAX_TAGS: usize = 50;
 const MAX_TAG: usize = 60;
@@ -188,7 +187,7 @@ fn check_port(field: &str, port: &mut PortSpec, machine_trunk: bool) -> Result<(
     }
 
     let pairs = &mut port.allowed_address_pairs;
-    fields::at_most(at("allowedAddressPairs"), pairs.len(), MAX_PAIRS)?;
+    fields::at_most(at("allowedAddressPairs"), pairs.len(), ADDRESS_PAIRS as usize)?;
     for index in 0..pairs.len() {
         let field = at(&format!("allowedAddressPairs[{index}]"));
         let cidr = fields::cidr(format_args!("{field}.address"), &pairs[index].address)?;
