@@ -144,8 +144,11 @@ async fn a_dump_restored_under_running_services_is_noticed_but_a_pause_stops_no_
     all_are_paused(&stack).await;
     stack.client.apply(import("found", &["10.64.1.0/24"])).await.unwrap();
     stack.cli(&["resume"]).await.ok();
-    stack.restart("ipam").await;
-    assert_eq!(allocate(&stack, "next").await, "10.64.129.0/24", "the search goes on halfway to the pool's end");
+    stack.client.apply(pool("tenants", &[("10.64.0.0/16", 8)]).labelled("edited", "since")).await.unwrap();
+    for (name, block) in [("next", "10.64.129.0/24"), ("last", "10.64.130.0/24")] {
+        stack.restart("ipam").await;
+        assert_eq!(allocate(&stack, name).await, block, "the search goes on halfway to the pool's end");
+    }
     stack.assert_clean().await;
 }
 

@@ -13,7 +13,8 @@ use futures::TryStreamExt;
 use sqlx::PgConnection;
 
 use crate::order::Order;
-use crate::pool::{self, Pool};
+use crate::origins::{self, Origin};
+use crate::pool::{self, Pool, Range};
 use crate::selector::Term;
 use crate::slot::Place;
 use crate::spans::{Family, Span, SpanSet, host_bits};
@@ -139,21 +140,6 @@ impl Space {
         }
     }
 
-    /// Sets the cursors, which are not stored. Going on after the highest block keeps freed ones resting.
-    ///
-    /// That is also where the blocks lie that were handed out after a backup. So a pool that is `in_doubt`
-    /// goes on halfway to its end, and comes to those last.
-    fn resume(&mut self, in_doubt: impl Fn(&str) -> bool) {
-        for pool in &mut self.pools {
-            for range in &mut pool.ranges {
-                let whole = Span::of(range.cidr);
-                let next = self.taken.of(range.family()).highest(whole).map_or(whole.first, |it| it.saturating_add(1));
-                range.origin = if in_doubt(&pool.name) { next.midpoint(whole.last).max(next) } else { next };
-                range.cursors.clear();
-            }
-        }
-    }
-
     fn is_empty(&self) -> bool {
         self.pools.is_empty() && self.taken.families.iter().all(|taken| *taken == SpanSet::default())
     }
@@ -206,10 +192,45 @@ impl Ledger {
         self.edit(allocation::place(allocation), |space| space.note(allocation, event));
     }
 
-    fn resume(&mut self, in_doubt: impl Fn(&str, &str) -> bool) {
-        for (project, spaces) in &mut self.spaces {
-            spaces.values_mut().for_each(|space| space.resume(|pool| in_doubt(project, pool)));
+    /// Every range, with its project, its pool's name, and the address after its highest block.
+    fn ranges(&mut self) -> impl Iterator<Item = (&str, &str, &mut Range, u128)> {
+        let spaces = self.spaces.iter_mut().flat_map(|(project, all)| all.values_mut().map(move |it| (project, it)));
+        spaces.flat_map(|(project, Space { pools, taken, .. })| {
+            let ranges =
+                pools.iter_mut().flat_map(|Pool { name, ranges, .. }| ranges.iter_mut().map(|it| (&*name, it)));
+            ranges.map(|(pool, range)| {
+                let whole = Span::of(range.cidr);
+                let next = taken.of(range.family()).highest(whole).map_or(whole.first, |it| it.saturating_add(1));
+                (project.as_str(), pool.as_str(), range, next)
+            })
+        })
+    }
+
+    /// Cursors are not stored. Going on after the highest block keeps freed ones resting.
+    fn start_from(&mut self, origins: &[Origin]) {
+        let origins: HashMap<_, _> =
+            origins.iter().map(|(project, pool, at)| ((&**project, &**pool, Family::of(*at) as u8), *at)).collect();
+        for (project, pool, range, next) in self.ranges() {
+            let stored = origins.get(&(project, pool, range.family() as u8)).filter(|it| range.cidr.contains(*it));
+            range.origin = stored.map_or(next, |origin| next.max(Span::of(*origin).first));
         }
+    }
+
+    /// The blocks that were handed out after a backup lie just past the highest that it knows.
+    /// So after a restore each range goes on halfway to its end, and comes to those last.
+    fn skip_ahead(&mut self) {
+        for (_, _, range, next) in self.ranges() {
+            range.origin = next.max(range.origin).midpoint(Span::of(range.cidr).last).max(next);
+            range.cursors.clear();
+        }
+    }
+
+    fn origins(&mut self) -> Vec<Origin> {
+        let origin = |(project, pool, range, _): (&str, &str, &mut Range, _)| {
+            let address = range.origin.min(Span::of(range.cidr).last);
+            (project.to_owned(), pool.to_owned(), range.family().block(address, 0))
+        };
+        self.ranges().map(origin).collect()
     }
 
     /// An allocation's blocks never change, so only its coming and going count.
@@ -236,22 +257,16 @@ impl Index for Ledger {
                 cidrs.into_iter().for_each(|it| space.taken.families[Family::of(it) as usize].insert(Span::of(it)));
             });
         }
-        // An allocation after the resume would have rewritten its pool's status.
-        let resumed = view.list::<Mode>("").find(|mode| mode.spec.epoch > 0).map_or(0, |mode| mode.metadata.revision);
-        self.resume(|project, pool| {
-            view.find::<AddressPool>(project, pool).is_some_and(|it| it.metadata.revision < resumed)
-        });
+        drop(groups);
+        self.start_from(&origins::read(database).await?);
         Ok(())
     }
 
     fn observe(&mut self, change: &Change) {
         self.note_pool(change.before(), change.after());
         self.follow(change, [Event::Made, Event::Released]);
-        if let (Some(old), Some(new)) = (change.before::<Mode>(), change.after::<Mode>())
-            && !old.spec.restored.is_empty()
-            && new.spec.restored.is_empty()
-        {
-            self.resume(|_, _| true);
+        if ends_a_restore(change) {
+            self.skip_ahead();
         }
     }
 
@@ -261,6 +276,14 @@ impl Index for Ledger {
     }
 
     async fn write(&mut self, database: &mut PgConnection, changes: &[Change]) -> sqlx::Result<()> {
+        if changes.iter().any(ends_a_restore) {
+            origins::replace(database, self.origins()).await?;
+        }
         blocks::write(database, changes).await.inspect(|()| metrics::count(changes))
     }
+}
+
+fn ends_a_restore(change: &Change) -> bool {
+    let restored = |mode: &Mode| !mode.spec.restored.is_empty();
+    change.before().is_some_and(restored) && change.after().is_some_and(|mode| !restored(mode))
 }

@@ -12,6 +12,7 @@ mod metrics;
 #[cfg(test)]
 mod model;
 mod order;
+mod origins;
 mod plan;
 mod pool;
 mod selector;
@@ -23,7 +24,10 @@ use fairlead_proto::v1::{address_pool_service, allocation_service, system_servic
 use fairlead_rpc::ServeArgs;
 use fairlead_store::{Migration, Store, StoreArgs};
 
-const MIGRATIONS: &[Migration] = &[Migration(100, "blocks", include_str!("../migrations/0100_blocks.sql"))];
+const MIGRATIONS: &[Migration] = &[
+    Migration(100, "blocks", include_str!("../migrations/0100_blocks.sql")),
+    Migration(101, "origins", include_str!("../migrations/0101_origins.sql")),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
