@@ -195,8 +195,11 @@ impl Election {
             if watched {
                 ask(&mut interface.moving().take(3).map(|address| Question { address, of: holder }));
             }
-            // With no peer left to compare with, an answer now and then will do.
-            let urgent = company || network.lonely < COURTESY || network.lonely.is_multiple_of(COURTESY);
+            // With no peer left to compare with, an answer now and then will do, until a takeover is near.
+            let urgent = company
+                || network.unanswered > 1
+                || network.lonely < COURTESY
+                || network.lonely.is_multiple_of(COURTESY);
             if network.lonely >= LATE && network.quiet >= 2 && urgent {
                 ask(&mut witnesses.into_iter().take(if network.quiet == 2 { 1 } else { usize::MAX }));
             }

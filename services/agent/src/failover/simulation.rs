@@ -21,6 +21,8 @@ struct Machine {
     connected: [bool; 2],
     /// Its agent runs. Its kernel always does.
     awake: bool,
+    /// Its addresses' lease has not run out.
+    leased: bool,
 }
 
 struct World {
@@ -69,7 +71,13 @@ impl World {
         let machine = |own| {
             let group = group(own, size, 0);
             let situation = Situation { loaded: true, ..Situation::new(group.clone(), Default::default(), false) };
-            Machine { election: Election::new(group, false), situation, connected: [true; 2], awake: true }
+            Machine {
+                election: Election::new(group, false),
+                situation,
+                connected: [true; 2],
+                awake: true,
+                leased: true,
+            }
         };
         let mut world = Self { machines: (0..size).map(machine).collect(), ticks: 0, serial: 0 };
         world.run(60);
@@ -89,7 +97,7 @@ impl World {
         let group = self.machines[own].situation.group.clone();
         for (tag, super::Question { address: asked, .. }) in self.machines[own].election.tick() {
             let network = group.interfaces.iter().position(|interface| interface.tag == tag).unwrap();
-            let holders = self.machines.iter().filter(|it| it.connected[network] && it.standing().active);
+            let holders = self.machines.iter().filter(|it| it.connected[network] && it.leased && it.standing().active);
             let answers: Vec<_> = match asked == address(network, MOVING) {
                 true => holders.map(|holder| holder.situation.group.interfaces[network].mac).collect(),
                 false => vec![[9; 6]],
@@ -151,6 +159,21 @@ fn no_pattern_of_stalls_moves_the_addresses() {
         world.machines.iter_mut().for_each(|machine| machine.awake = random.random());
         world.run(random.random_range(1..20));
         assert_eq!(world.active(), active);
+    }
+}
+
+#[test]
+fn an_agent_that_wakes_after_its_lease_has_run_out_takes_nothing_back() {
+    for stall in 200..220 {
+        let mut world = World::new(2);
+        let first = world.active()[0];
+        world.machines[first].awake = false;
+        world.run(stall);
+        world.machines[first].leased = false;
+        world.run(8);
+        (world.machines[first].awake, world.machines[first].leased) = (true, true);
+        world.run(4);
+        assert_eq!(world.active(), [1 - first], "after {stall} ticks");
     }
 }
 
