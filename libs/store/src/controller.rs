@@ -16,7 +16,7 @@ use crate::api::NAMED_USERS;
 use crate::metrics::Passes;
 use crate::queue::{Finish, Queue};
 use crate::view::DELETING;
-use crate::{Change, Key, Store, Task, View};
+use crate::{Change, Key, Store, Task, Tx, View};
 
 /// The safety net under every resource.
 const RESYNC: Duration = Duration::from_secs(60);
@@ -36,6 +36,9 @@ pub trait Reconciler: Send + Sync + 'static {
     fn outside_users(&self, _task: &Task<Self::Kind>) -> impl Future<Output = Result<Vec<String>>> + Send {
         async { Ok(Vec::new()) }
     }
+
+    /// Runs in the write that removes a resource after its clean-up.
+    fn removed(_tx: &mut Tx<'_>, _resource: &Self::Kind) {}
 
     /// The resources that a change should wake, besides the changed one and those linked to or from it.
     fn wakes(&self, _change: &Change, _view: &View) -> Vec<Key> {
@@ -222,9 +225,10 @@ async fn step<R: Reconciler>(reconciler: &R, task: &Task<R::Kind>) -> Result<Nex
     }
     let next = reconciler.clean_up(task).await?;
     if next == Next::Done {
-        let key = task.key.clone();
+        let (key, resource) = (task.key.clone(), task.resource.clone());
         task.write(move |tx| {
             tx.remove(&key);
+            R::removed(tx, &resource);
             Ok(())
         })
         .await?;

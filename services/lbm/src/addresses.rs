@@ -123,6 +123,11 @@ pub(crate) fn family(address: IpAddr) -> &'static str {
     if address.is_ipv6() { "IPv6" } else { "IPv4" }
 }
 
+/// Of the resource that lbm keeps this pool or allocation for.
+pub(crate) fn owner_uid(child: &impl Kind) -> Option<&str> {
+    child.name().rsplit('.').next().filter(|_| child.metadata().owner == OWNER)
+}
+
 /// Pools and allocations whose owner is gone.
 pub(crate) async fn findings(context: &Context) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
@@ -147,10 +152,9 @@ async fn orphans<K: Kind>(context: &Context) -> Result<Vec<Finding>> {
             remedy: "delete it once the object with that id is gone".to_owned(),
         });
     }
-    for child in children.iter().filter(|it| it.metadata().owner == OWNER) {
-        let owned = child.name().rsplit('.').next().is_some_and(|uid| uids.contains(uid));
+    for child in children.iter().filter(|it| owner_uid(*it).is_some_and(|uid| !uids.contains(uid))) {
         // It may have gone, with its owner, since it was listed.
-        if !owned && context.ipam.in_project(child.project()).get::<K>(child.name()).await?.is_some() {
+        if context.ipam.in_project(child.project()).get::<K>(child.name()).await?.is_some() {
             findings.push(Finding {
                 subject: format!("{}/{}/{}", K::KIND, child.project(), child.name()),
                 problem: "lbm holds it for an owner that its database does not know".to_owned(),

@@ -8,6 +8,7 @@ mod machine;
 mod network;
 mod ports;
 mod restore;
+mod tombstones;
 
 use std::sync::Arc;
 
@@ -54,12 +55,14 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let kinds = Store::builder("lbm").stores::<Claims>().serves::<network::Networks>().serves::<machine::Machines>();
+    let kinds = Store::builder("lbm").stores::<Claims>().stores::<tombstones::Tombstones>();
+    let kinds = kinds.serves::<network::Networks>().serves::<machine::Machines>();
     let (store, mut router) = balancing::kinds(kinds).open(&args.store).await?;
     let context = Context::new(Arc::new(args), store)?;
     let balancing = Balancing::start(&context, &mut router)?;
     context.store.reconcile(network::NetworkReconciler(context.clone()));
     context.store.reconcile(machine::MachineReconciler(context.clone()));
+    tokio::spawn(tombstones::tend(context.clone()));
     let recovery = Recovery::start(&context);
     router.unary(system_service::DIAGNOSE, &(context.clone(), balancing, recovery), diagnose);
     context.args.serve.serve(router).await

@@ -190,4 +190,8 @@ impl Reconciler for NetworkReconciler {
         }
         Ok(Next::Done)
     }
+
+    fn removed(tx: &mut Tx<'_>, resource: &Network) {
+        crate::tombstones::leave(tx, resource);
+    }
 }

@@ -4,6 +4,7 @@ mod capacity;
 mod controls;
 mod health;
 mod identity;
+mod late;
 mod listeners;
 mod networks;
 mod proxy;

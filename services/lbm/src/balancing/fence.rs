@@ -20,7 +20,7 @@ use super::topology::{self, Crew};
 use super::{config, obstacle};
 
 /// Holds a fingerprint of the spec as lbm wrote it, since the firewall service may spell it otherwise.
-const WRITTEN: &str = "fairlead.dev/written";
+pub const WRITTEN: &str = "fairlead.dev/written";
 
 /// Balancers follow this, to hear of their group's firewall.
 pub fn topic(project: &str, group: &str) -> Key {

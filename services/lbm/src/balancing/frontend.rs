@@ -147,6 +147,10 @@ impl Reconciler for Frontends {
         let waiting = on_group.filter(|it| it.is_deleting() || !it.status.next_group.is_empty()).map(Key::of);
         waiting.chain(topology::balancers_changed(change, view).map(topology::frontend_key)).collect()
     }
+
+    fn removed(tx: &mut Tx<'_>, resource: &Frontend) {
+        crate::tombstones::leave(tx, resource);
+    }
 }
 
 impl Frontends {

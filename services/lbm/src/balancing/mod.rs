@@ -32,6 +32,8 @@ use fairlead_store::{Builder, Key};
 pub(crate) use self::agents::user_data;
 use self::credential::Signer;
 use self::fence::Fences;
+pub(crate) use self::fence::WRITTEN;
+pub(crate) use self::topology::group_of_owner;
 use crate::context::Context;
 
 /// The pause of a pass that waits for something which will also wake it.

@@ -7,7 +7,7 @@ use fairlead_proto::internal::object::Body;
 use fairlead_proto::internal::{Object, ObjectType, Server, ServerState, Subport, Trunk};
 use fairlead_proto::v1::{Machine, MachineStatus, PortSpec, PortStatus, SubportSpec};
 use fairlead_proto::{Conditions, Error, Kind, READY, Result, age};
-use fairlead_store::{Next, Reconciler, Task};
+use fairlead_store::{Next, Reconciler, Task, Tx};
 use futures::future::join_all;
 
 use super::plan::{self, SERVER_SLOT, Step};
@@ -60,6 +60,10 @@ impl Reconciler for MachineReconciler {
         // Wait for it a little, so that `delete --wait` ends with nothing left. Others' ports can hold it up for long.
         let patient = age(task.resource.metadata.delete_time).is_some_and(|it| it < Duration::from_secs(30));
         Ok(if going && patient { Next::After(Duration::from_millis(250)) } else { Next::Done })
+    }
+
+    fn removed(tx: &mut Tx<'_>, resource: &Machine) {
+        crate::tombstones::leave(tx, resource);
     }
 }
 

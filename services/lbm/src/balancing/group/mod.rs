@@ -11,7 +11,7 @@ use fairlead_proto::internal::Member;
 use fairlead_proto::v1::{Machine, MachineGroup, Network};
 use fairlead_proto::{Error, Kind, Result};
 use fairlead_rpc::telemetry::metrics::Label;
-use fairlead_store::{Change, Key, Link, Next, Reconciler, Stored, Task, View};
+use fairlead_store::{Change, Key, Link, Next, Reconciler, Stored, Task, Tx, View};
 
 use self::equipment::Equipment;
 use self::members::Work;
@@ -109,6 +109,10 @@ impl Reconciler for Groups {
     fn wakes(&self, change: &Change, view: &View) -> Vec<Key> {
         // Its own changes wake it already, unless it made them.
         topology::groups_changed(change, view).into_iter().filter(|group| *group != change.key).collect()
+    }
+
+    fn removed(tx: &mut Tx<'_>, resource: &MachineGroup) {
+        crate::tombstones::leave(tx, resource);
     }
 }
 
