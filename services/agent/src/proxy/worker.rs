@@ -36,6 +36,7 @@ pub struct Worker {
     waker: Waker,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all entries are connections")]
 enum Entry {
     Listener(Listener),
     Connection(Connection),
