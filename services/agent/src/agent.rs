@@ -63,7 +63,7 @@ pub async fn run(control: Control) -> Result<()> {
         let agent = Agent::start(&control, links, &config).await?;
         drop(config);
         let status = status::serve(&askers, || agent.describe(heading()));
-        tokio::try_join!(agent.health.run(), agent.enforce(), agent.lease(), agent.hand_over(), agent.report(), status)
+        tokio::try_join!(agent.check(), agent.enforce(), agent.lease(), agent.hand_over(), agent.report(), status)
             .map(drop)
     };
     tokio::select! {
@@ -88,6 +88,14 @@ impl<'a> Agent<'a> {
             failure: watch::Sender::default(),
             drift: Notify::new(),
         })
+    }
+
+    async fn check(&self) -> Result<()> {
+        let vouched = |findings| {
+            self.failover.update(|situation| situation.findings = findings);
+            self.failover.standing().concurs
+        };
+        self.health.run(vouched).await
     }
 
     /// Keeps the kernel and the proxy in step with the configuration, the checks and the census.

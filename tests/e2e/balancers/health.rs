@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use fairlead_tests::eventually;
+use fairlead_proto::Kind;
+use fairlead_tests::{binary, eventually};
 use tokio::io::AsyncReadExt;
 
 use super::*;
@@ -92,6 +93,43 @@ async fn a_removed_endpoint_does_the_same_and_an_agent_restart_disturbs_nothing(
     assert_eq!(answerers(&client, at(&web, 80)).await, ["web-2"]);
     assert_eq!(connection.answerer().await, "web-1");
     flow_reaches(&socket, "web-2").await;
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_standby_checks_a_sample_of_many_endpoints_and_still_learns_of_each_failure() {
+    let stack = Stack::start().await;
+    scene(&stack).await;
+    let backend = stack.machine("web-1");
+    let mut listeners: Vec<_> = (9000..9640).map(|port| backend.listen(([0; 4], port).into())).collect();
+    let endpoints: Vec<_> = (9000..9640).map(|port| format!("{{address: {WEB_1}, port: {port}}}")).collect();
+    serve(&stack, "web", &format!("listeners: [{{port: 80}}], endpoints: [{}]", endpoints.join(", "))).await;
+    let paired = |it: &LoadBalancer| it.status.machines.len() == 2 && it.is_ready();
+    let web = stack.wait_until("web", "has a standby", paired).await;
+    let (leader, standby) = (active(&web), machines_of(&web).into_iter().find(|it| *it != active(&web)).unwrap());
+
+    let checks = |name| {
+        let counters = std::fs::read_to_string(format!("/proc/{}/net/snmp", stack.machine(name).pid())).unwrap();
+        let tcp = counters.lines().rfind(|line| line.starts_with("Tcp:")).unwrap();
+        tcp.split(' ').nth(5).unwrap().parse::<u32>().unwrap()
+    };
+    let since = std::cell::Cell::new([leader, standby].map(checks));
+    eventually("the standby makes under half the checks of a round", async || {
+        let (now, before) = ([leader, standby].map(checks), since.get());
+        anyhow::ensure!(now[0] - before[0] >= 640);
+        since.set(now);
+        anyhow::ensure!(now[1] - before[1] < 320, "{before:?} to {now:?}");
+        Ok(())
+    })
+    .await;
+
+    listeners.truncate(637);
+    eventually("the standby knows", async || {
+        let status = stack.exec(standby, &[binary("fairlead-agent").to_str().unwrap(), "status"]).await.ok();
+        anyhow::ensure!(status.matches("connection refused").count() == 3, "{status}");
+        Ok(())
+    })
+    .await;
     stack.assert_clean().await;
 }
 

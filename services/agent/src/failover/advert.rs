@@ -43,6 +43,9 @@ pub struct Advert {
     /// Changes each time that it becomes active.
     #[prost(uint32, tag = 15)]
     pub reigns: u32,
+    /// A digest of its checks' latest results.
+    #[prost(fixed64, tag = 16)]
+    pub findings: u64,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

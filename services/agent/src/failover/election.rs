@@ -374,6 +374,7 @@ impl Election {
             serial: 0,
             sequence: self.sequence,
             reigns: self.reigns,
+            findings: situation.findings,
             active: self.is_active(),
             term: if let Role::Active { term } = self.role { term } else { 0 },
             highest_term: self.highest_term,
@@ -406,6 +407,7 @@ impl Election {
             ready: self.is_ready(situation),
             drained: self.group.retiring && self.role == Role::Standby && !situation.carrying,
             leader: self.last_leader.clone().filter(|_| !active),
+            concurs: !active && self.leader().is_some_and(|(_, leader)| leader.findings == situation.findings),
             successor: self.successor(situation),
             settled: active
                 && self.elapsed(self.age) >= SETTLED

@@ -43,11 +43,14 @@ pub struct Situation {
     pub carrying: bool,
     /// The networks on which no endpoint answers.
     pub mute: Vec<Tag>,
+    /// A digest of the checks' latest results.
+    pub findings: u64,
 }
 
 impl Situation {
     fn new(group: Arc<Group>, indices: Indices, carrying: bool) -> Self {
-        Self { group, indices, loaded: false, copied_from: None, copied_to: None, carrying, mute: Vec::new() }
+        let mute = Vec::new();
+        Self { group, indices, loaded: false, copied_from: None, copied_to: None, carrying, mute, findings: 0 }
     }
 }
 
@@ -61,6 +64,8 @@ pub struct Standing {
     pub drained: bool,
     /// The peer that is active, or was last.
     pub leader: Option<String>,
+    /// An active peer is heard, and its checks have found what this machine's have.
+    pub concurs: bool,
     /// The machine wants to hand over to this peer, and will once `copied_to` names it.
     pub successor: Option<String>,
     /// No other machine can have a live connection that this one lacks.
