@@ -31,6 +31,28 @@ async fn tcp_and_udp_share_a_port_in_both_families_and_are_counted() {
 }
 
 #[tokio::test]
+async fn a_table_that_its_listeners_outgrow_is_replaced_with_flows_and_counts_kept() {
+    let stack = Stack::start().await;
+    let client = scene(&stack).await;
+    let with_listeners = async |count: u16| {
+        let listeners: Vec<_> = (1..=count).map(|port| format!("{{port: {port}, targetPort: 8080}}")).collect();
+        serve(&stack, "web", &format!("listeners: [{}], endpoints: [{{address: {WEB_1}}}]", listeners.join(", "))).await
+    };
+    let mut connection = Connection::open(&client, at(&with_listeners(1).await, 1)).await;
+    for count in [180, 200, 900] {
+        let web = with_listeners(count).await;
+        assert_eq!(name_in(&client.get(at(&web, count)).await.unwrap()), "web-1");
+        assert_eq!(connection.answerer().await, "web-1");
+    }
+    let counted = |it: &LoadBalancer| {
+        let used = it.status.listeners.iter().filter(|it| it.connections == 1 && it.bytes_in > 0 && it.bytes_out > 0);
+        used.map(|it| it.port).eq([1, 180, 200, 900])
+    };
+    stack.wait_until("web", "has counted each connection", counted).await;
+    stack.assert_clean().await;
+}
+
+#[tokio::test]
 async fn weights_and_affinity_decide_who_answers() {
     let stack = Stack::start().await;
     let client = scene(&stack).await;

@@ -1,7 +1,7 @@
 //! Keeps the kernel's rule set as planned.
 //!
-//! An agent that does not know what the kernel holds, because it has just started or a step failed,
-//! builds a second table and swaps the two in one transaction. Flows live in conntrack, and notice nothing.
+//! An agent that does not know what the kernel holds, because it has just started or a step failed, builds a second
+//! table and swaps the two in one transaction. So does one whose sets are full. Flows live in conntrack, and notice nothing.
 
 mod plan;
 
@@ -55,7 +55,7 @@ impl Rules {
 
     /// `front` is the index of the default network's link. One call at a time.
     pub async fn apply(&self, decision: &Decision, circumstances: &Circumstances<'_>, front: u32) -> Result<()> {
-        let installed = self.installed.take();
+        let installed = self.installed.take().filter(|installed| installed.has_room_for(decision));
         let (fresh, before) = (installed.is_none(), installed.unwrap_or_default());
         let plan = Plan::new(decision, circumstances, &before);
         if plan.idle != before.idle {
@@ -67,7 +67,8 @@ impl Rules {
         let old = self.table.get();
         if fresh {
             let new = TABLES[usize::from(old == TABLES[0])];
-            let mut steps = vec![clear("delete", new) + &expand(include_str!("table.nft"), new, front)];
+            let table = include_str!("table.nft").replace("$room", &plan.room.to_string());
+            let mut steps = vec![clear("delete", new) + &expand(&table, new, front)];
             steps.extend(plan.steps_from(&before, new, &self.counters().unwrap_or_default()));
             steps.push(expand(include_str!("hooks.nft"), new, front) + &clear("flush", old));
             run(steps).await?;
@@ -102,17 +103,25 @@ impl Rules {
     /// Read over netlink, since `nft` takes fifty times as long to list a set.
     pub fn counters(&self) -> std::io::Result<Counters> {
         const GET_ELEMENTS: u16 = 10 << 8 | 13;
+        type Note = fn(&mut Counts, [u64; 2]);
         let mut counters = Counters::new();
-        for (set, address_bytes) in [("connections_ip", 4), ("connections_ip6", 16), ("bytes_ip", 4), ("bytes_ip6", 16)]
-        {
-            let request = Batch::one(GET_ELEMENTS, netlink::DUMP, libc::NFPROTO_INET as u8, |out| {
-                out.text(1, self.table.get()).text(2, set);
-            });
-            self.netlink.borrow_mut().dump(&request, |message| {
-                for (_, element) in netlink::attributes(netlink::find(message, &[3])) {
-                    count(&mut counters, element, address_bytes);
-                }
-            })?;
+        let fields: [(&str, Note); 3] = [
+            ("connections", |counts, [_, packets]| counts.connections = packets),
+            ("in", |counts, [bytes, _]| counts.bytes_in = bytes),
+            ("out", |counts, [bytes, _]| counts.bytes_out = bytes),
+        ];
+        for (name, note) in fields {
+            for (protocol, ip) in [Protocol::Tcp, Protocol::Udp].into_iter().flat_map(|it| [(it, "ip"), (it, "ip6")]) {
+                let request = Batch::one(GET_ELEMENTS, netlink::DUMP, libc::NFPROTO_INET as u8, |out| {
+                    out.text(1, self.table.get()).text(2, &format!("{name}_{protocol}_{ip}"));
+                });
+                self.netlink.borrow_mut().dump(&request, |message| {
+                    let elements = netlink::attributes(netlink::find(message, &[3]));
+                    for (frontend, counted) in elements.filter_map(|(_, element)| read_counter(element, protocol)) {
+                        note(counters.entry(frontend).or_default(), counted);
+                    }
+                })?;
+            }
         }
         Ok(counters)
     }
@@ -127,19 +136,11 @@ impl Rules {
     }
 }
 
-/// Each part of an element's key is padded to four bytes.
-fn count(counters: &mut Counters, element: &[u8], address_bytes: usize) -> Option<()> {
-    let (address, rest) = netlink::find(element, &[1, 1]).split_at_checked(address_bytes)?;
-    let [protocol, _, _, _, high, low, _, _, direction @ ..] = rest else { return None };
-    let (protocol, port) = (Protocol::from_number(*protocol)?, u16::from_be_bytes([*high, *low]));
-    let counts = counters.entry(FrontendPort { address: from_octets(address)?, protocol, port }).or_default();
-    let [_, bytes, packets] = netlink::index(netlink::find(element, &[7, 2])).map(netlink::number);
-    match direction.first() {
-        None => counts.connections = packets,
-        Some(0) => counts.bytes_in = bytes,
-        Some(_) => counts.bytes_out = bytes,
-    }
-    Some(())
+/// Gives bytes and packets. The port in an element's key is padded to four bytes.
+fn read_counter(element: &[u8], protocol: Protocol) -> Option<(FrontendPort, [u64; 2])> {
+    let [address @ .., high, low, _, _] = netlink::find(element, &[1, 1]) else { return None };
+    let [_, counted @ ..] = netlink::index::<3>(netlink::find(element, &[7, 2])).map(netlink::number);
+    Some((FrontendPort { address: from_octets(address)?, protocol, port: u16::from_be_bytes([*high, *low]) }, counted))
 }
 
 /// Works whether or not the table exists.

@@ -21,6 +21,7 @@ use crate::selection::{affinity_slots, deal, stable_hash};
 const MAX_EXACT_LIMIT: u32 = 1000;
 /// Classes take turns if a round is no longer than this. Else a turn would be a burst, and chance decides.
 const MAX_ROUND: u32 = 32;
+const LEAST_ROOM: usize = 192;
 /// Chains with hooks, by which the proxy's connections to endpoints skip the connection table.
 /// Every packet pays for a hook, so they exist only while a listener is proxied.
 const UNTRACKED: [(&str, &str, &str, &str); 2] =
@@ -31,6 +32,8 @@ pub struct Plan {
     pub idle: Idle,
     /// Whether any listener is proxied.
     pub proxies: bool,
+    /// The frontends that the table's sets can hold. It is fixed when the table is made.
+    pub room: usize,
     timeouts: BTreeSet<(Protocol, u32)>,
     chains: BTreeMap<String, Vec<String>>,
     /// A set's name, and an element.
@@ -68,6 +71,7 @@ impl Plan {
     pub fn new(decision: &Decision, circumstances: &Circumstances, before: &Self) -> Self {
         let config = &*decision.config;
         let mut plan = Self { idle: Idle::longest(config), timeouts: before.timeouts.clone(), ..Self::default() };
+        plan.room = if before.room > 0 { before.room } else { (4 * decision.choices.len()).max(LEAST_ROOM) };
         plan.chains.insert("sources".to_owned(), sources(&config.group));
         plan.chains.insert("ssh".to_owned(), only_from(&config.ssh_ranges));
         plan.proxies = config.listeners().any(|listener| listener.proxy.is_some());
@@ -113,6 +117,11 @@ impl Plan {
             }
         }
         plan
+    }
+
+    /// New frontends come before the old ones go.
+    pub fn has_room_for(&self, decision: &Decision) -> bool {
+        self.pools.len() + decision.choices.len() <= self.room
     }
 
     /// The steps from `before` to this plan. The rule set is sound after each, so that a
@@ -300,12 +309,14 @@ fn untrack(group: &Group, address: &str, port: &str) -> Vec<String> {
 
 /// The elements that every frontend has: the set, the key, and what follows the key.
 fn entries(frontend: FrontendPort, counts: Counts) -> [(String, String, String); 4] {
-    let (ip, key) = (family(frontend.address), key(frontend));
+    let FrontendPort { address, protocol, port } = frontend;
+    let entry =
+        |set: &str, rest| (format!("{set}_{protocol}_{}", family(address)), format!("{address} . {port}"), rest);
     [
-        (format!("connections_{ip}"), key.clone(), format!("counter packets {} bytes 0", counts.connections)),
-        (format!("bytes_{ip}"), format!("{key} . original"), format!("counter packets 0 bytes {}", counts.bytes_in)),
-        (format!("bytes_{ip}"), format!("{key} . reply"), format!("counter packets 0 bytes {}", counts.bytes_out)),
-        (format!("listeners_{ip}"), key, format!(": goto {}", chain(frontend))),
+        entry("connections", format!("counter packets {} bytes 0", counts.connections)),
+        entry("in", format!("counter packets 0 bytes {}", counts.bytes_in)),
+        entry("out", format!("counter packets 0 bytes {}", counts.bytes_out)),
+        entry("listeners", format!(": goto {}", chain(frontend))),
     ]
 }
 
