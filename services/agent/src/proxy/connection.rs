@@ -10,6 +10,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use socket2::Socket;
 
+use super::post::{Letter, Receipt};
 use super::pump::{End, Pump, Scratch};
 use super::route::{Candidates, Route};
 use crate::config::Target;
@@ -45,6 +46,8 @@ pub enum Next {
     Wait,
     /// It has more to do, after the others.
     Resume,
+    /// It has letters, and goes on when it has their receipts.
+    Send,
     Close,
 }
 
@@ -103,7 +106,26 @@ impl Connection {
         if had_ended != [up.ended, down.ended] {
             if up.ended { server } else { client }.socket.shutdown(Shutdown::Write)?;
         }
-        Ok(if busy { Next::Resume } else { Next::Wait })
+        Ok(match (self.letters().next(), busy) {
+            (Some(_), _) => Next::Send,
+            (None, true) => Next::Resume,
+            (None, false) => Next::Wait,
+        })
+    }
+
+    /// Each with the side that it is for.
+    pub fn letters(&self) -> impl Iterator<Item = (usize, Letter<'_>)> {
+        let Self { client, server, stage, .. } = self;
+        let letters = match stage {
+            Stage::Open { up, down } => [down.letter(server, client), up.letter(client, server)],
+            Stage::Dialing { .. } => [None, None],
+        };
+        [CLIENT, SERVER].into_iter().zip(letters).filter_map(|(side, letter)| Some((side, letter?)))
+    }
+
+    pub fn note_receipt(&mut self, side: usize, receipt: Receipt) -> io::Result<()> {
+        let Self { client, server, stage: Stage::Open { up, down }, .. } = self else { return Ok(()) };
+        if side == CLIENT { down.note_receipt(client, receipt) } else { up.note_receipt(server, receipt) }
     }
 
     /// Call it once a second.

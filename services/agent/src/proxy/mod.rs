@@ -4,6 +4,7 @@
 //! No thread exists until a listener needs one.
 
 mod connection;
+mod post;
 mod pump;
 mod route;
 mod worker;

@@ -1,8 +1,8 @@
 //! Moves bytes from one socket to another. An idle connection holds no buffer, a small message costs one read and
-//! one write, and a stream is spliced without a copy.
+//! a share of one write, and a stream is spliced without a copy.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use mio::event::Event;
@@ -10,6 +10,8 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use socket2::Socket;
+
+use super::post::{Letter, Receipt};
 
 const BUFFER_BYTES: usize = 16 << 10;
 /// Less than this is cheaper to copy.
@@ -61,6 +63,7 @@ pub struct Pump {
 enum Held {
     #[default]
     Nothing,
+    /// The worker posts them, together with other connections'.
     Bytes(Vec<u8>),
     Piped(Pipe, usize),
 }
@@ -100,13 +103,6 @@ impl End {
         self.readable = length.is_some_and(|length| self.eventful || length == buffer.len());
         Ok(length)
     }
-
-    /// Gives what there was no room for.
-    fn send<'a>(&mut self, bytes: &'a [u8], flags: SendFlags) -> io::Result<&'a [u8]> {
-        let sent = unless_blocked(rustix::net::send(&self.socket, bytes, flags | SendFlags::NOSIGNAL))?;
-        self.writable = sent.is_some();
-        Ok(&bytes[sent.unwrap_or(0)..])
-    }
 }
 
 impl Pump {
@@ -125,18 +121,35 @@ impl Pump {
             }
             match self.streaming.then(|| scratch.take_pipe()).flatten() {
                 Some(pipe) => self.fill(pipe, from)?,
-                None => self.copy(from, to, scratch)?,
+                None => self.copy(from, scratch)?,
             }
         }
         Ok(true)
     }
 
-    fn copy(&mut self, from: &mut End, to: &mut End, scratch: &mut Scratch) -> io::Result<()> {
+    /// What it has to send, if there may be room.
+    pub fn letter<'a>(&'a self, from: &End, to: &'a End) -> Option<Letter<'a>> {
+        let Held::Bytes(bytes) = &self.held else { return None };
+        let flags = if from.closing { SendFlags::MORE } else { SendFlags::empty() };
+        to.writable.then(|| Letter { socket: to.socket.as_fd(), bytes, flags })
+    }
+
+    pub fn note_receipt(&mut self, to: &mut End, receipt: Receipt) -> io::Result<()> {
+        let sent = unless_blocked(receipt)?;
+        to.writable = sent.is_some();
+        match (&mut self.held, sent) {
+            (Held::Bytes(bytes), Some(sent)) if sent < bytes.len() => drop(bytes.drain(..sent)),
+            (_, Some(_)) => self.held = Held::Nothing,
+            (_, None) => {}
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, from: &mut End, scratch: &mut Scratch) -> io::Result<()> {
         let Some(length) = from.receive(&mut scratch.buffer)? else { return Ok(()) };
         (self.ended, self.streaming) = (length == 0, length == BUFFER_BYTES);
         if length > 0 {
-            let flags = if from.closing { SendFlags::MORE } else { SendFlags::empty() };
-            self.hold(to.send(&scratch.buffer[..length], flags)?);
+            self.held = Held::Bytes(scratch.buffer[..length].to_vec());
         }
         Ok(())
     }
@@ -154,25 +167,15 @@ impl Pump {
 
     /// Returns whether nothing is held any more.
     fn flush(&mut self, to: &mut End, scratch: &mut Scratch) -> io::Result<bool> {
-        while to.writable {
-            match std::mem::take(&mut self.held) {
-                Held::Nothing => return Ok(true),
-                Held::Bytes(bytes) => self.hold(to.send(&bytes, SendFlags::empty())?),
-                Held::Piped(pipe, 0) => scratch.pipes.push(pipe),
-                Held::Piped(pipe, left) => {
-                    let sent = unless_blocked(splice(&pipe.outlet, None, &to.socket, None, left, SPLICE))?;
-                    to.writable = sent.is_some();
-                    self.held = Held::Piped(pipe, left - sent.unwrap_or(0));
-                }
-            }
+        while let (Held::Piped(pipe, left @ 1..), true) = (&mut self.held, to.writable) {
+            let sent = unless_blocked(splice(&pipe.outlet, None, &to.socket, None, *left, SPLICE))?;
+            (to.writable, *left) = (sent.is_some(), *left - sent.unwrap_or(0));
         }
-        Ok(false)
-    }
-
-    fn hold(&mut self, bytes: &[u8]) {
-        if !bytes.is_empty() {
-            self.held = Held::Bytes(bytes.to_vec());
+        match std::mem::take(&mut self.held) {
+            Held::Piped(pipe, 0) => scratch.pipes.push(pipe),
+            held => self.held = held,
         }
+        Ok(matches!(self.held, Held::Nothing))
     }
 }
 

@@ -12,6 +12,7 @@ use slab::Slab;
 use socket2::Socket;
 
 use super::connection::{Connection, Next, key_of, register};
+use super::post::Post;
 use super::pump::Scratch;
 use super::route::Route;
 
@@ -48,6 +49,9 @@ struct Loop {
     scratch: Scratch,
     /// The entries that have work, and may get no event for it.
     busy: Vec<usize>,
+    /// The connections that have letters.
+    sending: Vec<usize>,
+    post: Post,
     /// The listeners that could not accept. They try again at the next tick.
     stalled: Vec<usize>,
 }
@@ -56,7 +60,8 @@ impl Worker {
     pub fn start() -> io::Result<Self> {
         let (poll, (orders, inbox)) = (Poll::new()?, mpsc::channel());
         let waker = Waker::new(poll.registry(), ORDERS)?;
-        let state = Loop { poll, entries: Slab::new(), scratch: Scratch::new(), busy: Vec::new(), stalled: Vec::new() };
+        let (entries, scratch, [busy, sending, stalled]) = (Slab::new(), Scratch::new(), Default::default());
+        let state = Loop { poll, entries, scratch, busy, sending, post: Post::open(), stalled };
         crate::spawn_vital("proxy", move || Ok(state.run(&inbox)?))?;
         Ok(Self { orders, waker })
     }
@@ -76,7 +81,8 @@ impl Loop {
                 tick = now + TICK;
                 self.tick();
             }
-            match self.poll.poll(&mut events, Some(if self.busy.is_empty() { tick - now } else { Duration::ZERO })) {
+            let idle = self.busy.is_empty() && self.sending.is_empty();
+            match self.poll.poll(&mut events, Some(if idle { tick - now } else { Duration::ZERO })) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 polled => polled?,
             }
@@ -93,6 +99,7 @@ impl Loop {
                     None => {}
                 }
             }
+            self.send()?;
             self.resume();
         }
     }
@@ -110,10 +117,30 @@ impl Loop {
         Ok(())
     }
 
+    fn send(&mut self) -> io::Result<()> {
+        let keys = take_each_once(&mut self.sending);
+        let (mut senders, mut letters) = (Vec::with_capacity(keys.len()), Vec::with_capacity(keys.len()));
+        for &key in &keys {
+            if let Some(Entry::Connection(connection)) = self.entries.get(key) {
+                for (side, letter) in connection.letters() {
+                    senders.push((key, side));
+                    letters.push(letter);
+                }
+            }
+        }
+        for ((key, side), receipt) in senders.into_iter().zip(self.post.send(&letters)?) {
+            if let Some(Entry::Connection(connection)) = self.entries.get_mut(key)
+                && let Err(error) = connection.note_receipt(side, receipt)
+            {
+                self.follow(key, Err(error));
+            }
+        }
+        self.busy.extend(keys);
+        Ok(())
+    }
+
     fn resume(&mut self) {
-        self.busy.sort_unstable();
-        self.busy.dedup();
-        for key in std::mem::take(&mut self.busy) {
+        for key in take_each_once(&mut self.busy) {
             match self.entries.get_mut(key) {
                 Some(Entry::Connection(connection)) => {
                     let next = connection.advance(&mut self.scratch);
@@ -152,6 +179,7 @@ impl Loop {
         match (next, &self.entries[key]) {
             (Ok(Next::Wait), _) => return,
             (Ok(Next::Resume), _) => return self.busy.push(key),
+            (Ok(Next::Send), _) => return self.sending.push(key),
             (Err(_), Entry::Connection(connection)) => connection.abort(),
             _ => {}
         }
@@ -165,4 +193,10 @@ impl Loop {
             Entry::Listener(_) => true,
         });
     }
+}
+
+fn take_each_once(keys: &mut Vec<usize>) -> Vec<usize> {
+    keys.sort_unstable();
+    keys.dedup();
+    std::mem::replace(keys, Vec::with_capacity(keys.len()))
 }
