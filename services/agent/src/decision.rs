@@ -19,6 +19,7 @@ pub struct Choice {
     pub endpoints: Vec<Endpoint>,
     /// These are the earlier endpoints, because none of the wanted ones has had its first check.
     pub waiting: bool,
+    pub proxied: bool,
 }
 
 impl Decision {
@@ -50,7 +51,10 @@ impl Decision {
                 }
                 endpoints.sort_by_key(|endpoint| endpoint.target);
                 endpoints.dedup_by_key(|endpoint| endpoint.target);
-                choices.insert(frontend, Choice { balancer: index, endpoints, waiting });
+                choices.insert(
+                    frontend,
+                    Choice { balancer: index, endpoints, waiting, proxied: listener.proxy.is_some() },
+                );
             }
         }
         Self { config, choices }

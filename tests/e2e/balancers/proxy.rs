@@ -3,6 +3,8 @@
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
+use fairlead_proto::Kind;
+use fairlead_proto::v1::LoadBalancerSpec;
 use fairlead_tests::{PATIENCE, eventually};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -116,6 +118,59 @@ async fn every_byte_and_every_ending_is_passed_on() {
 
     let table = std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", machine.pid())).unwrap();
     assert!(table.contains("dport=1 ") && !table.contains("dport=9000 "), "only the client's leg is tracked: {table}");
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn many_connections_that_speak_at_once_each_get_their_own_bytes() {
+    let (path, mut pairs) = (Path::new("").await, Vec::new());
+    for _ in 0..200 {
+        pairs.push(path.open().await);
+    }
+    let message = |number: usize| format!("{number} ").repeat(1 + number).into_bytes();
+    let machine = path.stack.machine(active(&path.web));
+    machine.freeze_agent(true);
+    // Every tenth loses its server, so that some sends fail among those that work.
+    let broken: Vec<_> = (0..20).map(|number| pairs.remove(number * 9)).collect();
+    let mut orphans = Vec::new();
+    for [mut client, server] in broken {
+        client.write_all(b"lost").await.unwrap();
+        server.set_zero_linger().unwrap();
+        orphans.push(client);
+    }
+    for (number, end) in pairs.as_flattened_mut().iter_mut().enumerate() {
+        end.write_all(&message(number)).await.and(end.shutdown().await).unwrap();
+    }
+    machine.freeze_agent(false);
+    for (number, end) in pairs.as_flattened_mut().iter_mut().enumerate() {
+        assert_eq!(rest_of(end).await, Ok(message(number ^ 1)));
+    }
+    for client in &mut orphans {
+        assert_eq!(rest_of(client).await, Err(ErrorKind::ConnectionReset));
+    }
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_limit_and_a_narrower_source_range_reach_connections_that_are_open() {
+    let path = Path::new("").await;
+    let _ends = path.open().await;
+    let edit = async |edit: &dyn Fn(&mut LoadBalancerSpec)| {
+        let mut spec = path.web.spec.clone();
+        edit(&mut spec);
+        path.stack.client.apply(LoadBalancer::new("web", spec)).await.unwrap();
+    };
+    edit(&|spec| spec.max_connections = 1).await;
+    let degraded = path.stack.wait_for::<LoadBalancer>("web", "Degraded").await.condition("Degraded").cloned();
+    assert_eq!(degraded.unwrap().reason, "ConnectionLimit");
+
+    edit(&|spec| spec.source_ranges = vec!["198.18.9.0/24".to_owned()]).await;
+    let table = format!("/proc/{}/net/nf_conntrack", path.stack.machine(active(&path.web)).pid());
+    eventually("the flow is gone", async || {
+        anyhow::ensure!(!std::fs::read_to_string(&table)?.contains("dport=1 "));
+        Ok(())
+    })
+    .await;
     path.stack.assert_clean().await;
 }
 

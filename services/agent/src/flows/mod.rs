@@ -19,7 +19,7 @@ use census::Tally;
 use copy::Links;
 use tokio::sync::{oneshot, watch};
 
-use crate::config::Protocol;
+use crate::config::{FrontendPort, Protocol};
 use crate::decision::Decision;
 use crate::failover::{Failover, Standing};
 use crate::kernel::conntrack::{Conntrack, Flow, Key, Translation};
@@ -97,7 +97,7 @@ struct Walker {
     walks: u8,
     /// For their counters.
     rules: Rules,
-    /// The traffic before the last walk, if that met no flow.
+    /// The traffic before the last walk, if that met no flow that needs another.
     idle_at: Option<u64>,
 }
 
@@ -152,13 +152,16 @@ impl Walker {
         }
     }
 
-    /// The bytes that have passed the listeners. None while the rules are being swapped.
+    /// The bytes that have passed the listeners that need walks.
+    /// None while the rules are being swapped, or the table is filling up.
     fn traffic(&mut self) -> Option<u64> {
         let counters = self.rules.counters().inspect_err(|_| self.rules.find_table()).ok()?;
-        Some(counters.values().map(|counts| counts.bytes_in + counts.bytes_out).sum())
+        let (decision, (entries, capacity)) = (self.decision.load_full()?, settings::table_use().ok()?);
+        let counts = counters.iter().filter(|(frontend, _)| needs_walks(&decision, frontend));
+        (entries < capacity / 2).then(|| counts.map(|(_, counts)| counts.bytes_in + counts.bytes_out).sum())
     }
 
-    /// Returns whether it met a flow.
+    /// Returns whether it met a flow that needs another walk.
     /// Connections that are still opening are worth copying only when the peer is about to need them.
     fn walk(&mut self, opening_too: bool) -> Result<bool> {
         let Some(decision) = self.decision.load_full() else { return Ok(true) };
@@ -167,7 +170,7 @@ impl Walker {
         let (walk, now) = (self.walks, self.born.elapsed().as_secs() as u32);
         let (mut tally, mut suspects, mut met) = (Tally::new(&decision), Vec::new(), false);
         self.table.each(|flow, message| {
-            met = true;
+            met |= flow.translation.is_some() || needs_walks(&decision, &flow.key.frontend);
             if flow.is_closed() {
                 return;
             }
@@ -218,6 +221,12 @@ impl Walker {
 fn version(flow: &Flow, translation: Translation) -> u32 {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
     BuildHasherDefault::<DefaultHasher>::new().hash_one((flow.state, translation)) as u32
+}
+
+/// A proxied connection is never copied, so only a limit needs it counted.
+fn needs_walks(decision: &Decision, frontend: &FrontendPort) -> bool {
+    let limited = |balancer: usize| decision.config.balancers[balancer].max_connections.is_some();
+    decision.choices.get(frontend).is_none_or(|choice| !choice.proxied || limited(choice.balancer))
 }
 
 /// A TCP connection outlives its endpoint's and its listener's removal. Nothing outlives a narrower source range.
