@@ -16,7 +16,8 @@ use crate::report::{Target, figure, median, ratio, wanted};
 
 const ROUNDS: usize = 13;
 const SLICE: Duration = Duration::from_secs(1);
-const CHURN: Duration = Duration::from_secs(60);
+/// Each way gets 60 s of churn, in turns.
+const CHURN: (usize, Duration) = (12, Duration::from_secs(5));
 
 pub async fn run(only: Option<&str>) -> Result<()> {
     let plain = Shape { listeners: 1, endpoints: 2, proxied: false };
@@ -122,19 +123,21 @@ fn report(load: Load, results: &Results, shape: Shape) {
 /// New connections without a pause, while an endpoint leaves or comes back twice a second.
 async fn churn(scene: &Scene) -> Result<()> {
     let mut results = Results([Way::HAProxy, Way::Fairlead].map(|way| (way, Vec::new())).into());
-    for (way, samples) in &mut results.0 {
-        let turn = scene.turn(*way).await?;
-        let edits = async {
-            let mut pace = tokio::time::interval(Duration::from_millis(500));
-            for present in [false, true].into_iter().cycle() {
-                pace.tick().await;
-                scene.set_last_endpoint(*way, present).await?;
+    for _ in 0..CHURN.0 {
+        for (way, samples) in &mut results.0 {
+            let turn = scene.turn(*way).await?;
+            let edits = async {
+                let mut pace = tokio::time::interval(Duration::from_millis(500));
+                for present in [false, true].into_iter().cycle() {
+                    pace.tick().await;
+                    scene.set_last_endpoint(*way, present).await?;
+                }
+                anyhow::Ok(())
+            };
+            tokio::select! {
+                sample = Load::Connections.run(&scene.client, turn.address, CHURN.1) => samples.push(sample?),
+                ended = edits => ended?,
             }
-            anyhow::Ok(())
-        };
-        tokio::select! {
-            sample = Load::Connections.run(&scene.client, turn.address, CHURN) => samples.push(sample?),
-            ended = edits => ended?,
         }
     }
     for (way, _) in &results.0 {

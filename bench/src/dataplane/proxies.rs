@@ -1,4 +1,4 @@
-//! The peers' configurations: TCP mode, no logs, a thread a core, and the same checks as Fairlead's.
+//! The peers' configurations: TCP mode, no logs, a thread and a socket a core, and the same checks as Fairlead's.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -17,10 +17,10 @@ pub fn haproxy(folder: &Path, shape: Shape) -> Result<Command> {
     let (socket, ports) = (folder.join(HAPROXY_SOCKET), shape.ports());
     let mut config = format!(
         "global\n maxconn 4000\n tune.pipesize 1048576\n stats socket {} level admin\n\
-         defaults\n mode tcp\n option tcp-smart-connect\n\
+         defaults\n mode tcp\n option tcp-smart-accept\n option tcp-smart-connect\n\
           timeout connect 5s\n timeout client 1h\n timeout server 1h\n\
-         frontend bulk\n bind {PROXY_ADDRESS}:{SPLICED_PORT}\n option splice-response\n default_backend web\n\
-         listen web\n bind {PROXY_ADDRESS}:{}-{}\n balance roundrobin\n",
+         frontend bulk\n bind {PROXY_ADDRESS}:{SPLICED_PORT} shards by-thread\n option splice-response\n default_backend web\n\
+         listen web\n bind {PROXY_ADDRESS}:{}-{} shards by-thread\n balance roundrobin\n",
         socket.display(),
         ports.start(),
         ports.end()
