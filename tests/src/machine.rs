@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fairlead_host::{Boot, Process, Sandbox, State};
 use rustix::process::Signal;
@@ -15,7 +15,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream, UdpSocket};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use crate::{Ran, Stack};
+use crate::{PATIENCE, Ran, Stack};
 
 /// How long `get` and `ask` wait for an answer that a filter may have dropped.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -155,7 +155,13 @@ impl HostMachine {
     /// Stops the agent where it is, or lets it go on.
     pub fn freeze_agent(&self, frozen: bool) {
         let signal = if frozen { Signal::STOP } else { Signal::CONT };
-        self.processes("fairlead-agent").iter().try_for_each(|it| it.signal(signal)).expect("it takes signals");
+        let (agents, deadline) = (self.processes("fairlead-agent"), Instant::now() + PATIENCE);
+        agents.iter().try_for_each(|it| it.signal(signal)).expect("it takes signals");
+        // The signal stops one thread first, and the others run on for a moment.
+        while frozen && agents.iter().any(has_running_thread) {
+            assert!(Instant::now() < deadline, "the agent on {} does not stop", self.boot.name);
+            std::thread::yield_now();
+        }
     }
 
     /// Makes eth`interface` lose every packet both ways, with its carrier up.
@@ -181,4 +187,11 @@ impl HostMachine {
         };
         assert!(self.fabric.in_network(nft).flatten().expect("nft runs").success(), "nft refused {script}");
     }
+}
+
+/// One that starts a child waits for it in state D, and the child may have been stopped too.
+fn has_running_thread(process: &Process) -> bool {
+    let threads = fs::read_dir(process.proc("task")).into_iter().flatten().flatten();
+    let mut states = threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
+    states.any(|status| status.contains("State:\tR") || status.contains("State:\tS"))
 }

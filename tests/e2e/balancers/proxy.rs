@@ -105,9 +105,23 @@ async fn every_byte_and_every_ending_is_passed_on() {
         assert_eq!(rest_of(&mut ends[0]).await, Err(ErrorKind::ConnectionReset));
     }
 
+    // An upload is refused, and the proxy fails to pass on more of it before it has passed on the refusal.
+    let ([mut client, mut server], mut upload) = (path.open().await, vec![0; 48 << 10]);
+    let (machine, mut refusal) = (path.stack.machine(active(&path.web)), [0; 3]);
+    machine.freeze_agent(true);
+    client.write_all(&upload).await.unwrap();
+    machine.freeze_agent(false);
+    server.read_exact(&mut upload).await.unwrap();
+    machine.freeze_agent(true);
+    server.write_all(b"413").await.and(server.set_zero_linger()).unwrap();
+    drop(server);
+    client.write_all(&upload[..8 << 10]).await.unwrap();
+    machine.freeze_agent(false);
+    within_patience(client.read_exact(&mut refusal)).await.unwrap();
+    assert_eq!((&refusal, rest_of(&mut client).await), (b"413", Err(ErrorKind::ConnectionReset)));
+
     // A read stops at urgent data, with the rest still in the socket.
     let ([mut client, mut server], mut received) = (path.open().await, [0; 11]);
-    let machine = path.stack.machine(active(&path.web));
     machine.freeze_agent(true);
     client.set_nodelay(true).unwrap();
     rustix::net::send(&client, b"before!", SendFlags::OOB).unwrap();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use mio::event::Event;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rustix::net::SendFlags;
 use socket2::Socket;
 
 use super::post::{Letter, Receipt};
@@ -138,8 +139,10 @@ impl Connection {
         }
     }
 
-    /// Neither side may take a broken connection for one that ended in good order.
+    /// Neither side may take a broken connection for one that ended in good order. Last words, such as a refusal of an
+    /// upload, are passed on first.
     pub fn abort(&self) {
+        self.letters().for_each(|(_, letter)| _ = Letter { flags: SendFlags::empty(), ..letter }.send());
         reset(&self.client.socket);
         reset(&self.server.socket);
     }

@@ -3,6 +3,7 @@
 //! Each send can wake a process that then takes the core. After one call for all, it finds a whole batch of work.
 
 use std::io;
+use std::io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use io_uring::{IoUring, opcode, types};
@@ -19,6 +20,12 @@ pub struct Letter<'a> {
     pub flags: SendFlags,
 }
 
+impl Letter<'_> {
+    pub fn send(&self) -> Receipt {
+        rustix::net::send(self.socket, self.bytes, self.flags | ALWAYS)
+    }
+}
+
 /// The bytes that the socket took.
 pub type Receipt = rustix::io::Result<usize>;
 
@@ -33,7 +40,7 @@ impl Post {
     /// The receipts are in the letters' order.
     pub fn send(&mut self, letters: &[Letter<'_>]) -> io::Result<Vec<Receipt>> {
         let Some(ring) = self.0.as_mut().filter(|_| letters.len() > 1) else {
-            return Ok(letters.iter().map(|it| rustix::net::send(it.socket, it.bytes, it.flags | ALWAYS)).collect());
+            return Ok(letters.iter().map(Letter::send).collect());
         };
         let mut receipts = vec![Err(Errno::AGAIN); letters.len()];
         for (letters, receipts) in letters.chunks(RING_ENTRIES).zip(receipts.chunks_mut(RING_ENTRIES)) {
@@ -45,7 +52,7 @@ impl Post {
             }
             while ring.completion().len() < letters.len() {
                 match ring.submit_and_wait(letters.len()) {
-                    Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+                    Err(error) if !matches!(error.kind(), Interrupted | WouldBlock | OutOfMemory) => return Err(error),
                     _ => {}
                 }
             }

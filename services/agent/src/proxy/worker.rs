@@ -128,13 +128,17 @@ impl Loop {
                 }
             }
         }
+        // They end once all receipts are noted, or a letter would go twice.
+        let mut broken = Vec::new();
         for ((key, side), receipt) in senders.into_iter().zip(self.post.send(&letters)?) {
             if let Some(Entry::Connection(connection)) = self.entries.get_mut(key)
                 && let Err(error) = connection.note_receipt(side, receipt)
             {
-                self.follow(key, Err(error));
+                broken.push((key, error));
             }
         }
+        broken.dedup_by_key(|(key, _)| *key);
+        broken.into_iter().for_each(|(key, error)| self.follow(key, Err(error)));
         self.busy.extend(keys);
         Ok(())
     }
