@@ -190,7 +190,9 @@ impl<'a> Agent<'a> {
         loop {
             let successor = standing.wait_for(|it| it.successor.is_some()).await?.successor.clone().unwrap_or_default();
             // The first copy does the bulk of the work, to keep the hold short.
-            if self.flows.flush(&successor).await && self.rules.hold().await.is_ok() {
+            if self.flows.flush(&successor).await
+                && let Ok(hold) = self.rules.hold().await
+            {
                 sleep(HANDSHAKES).await;
                 if self.flows.flush(&successor).await {
                     self.failover.update(|situation| situation.copied_to = Some(successor));
@@ -200,7 +202,7 @@ impl<'a> Agent<'a> {
                         _ = timeout(STRAGGLERS, standing.wait_for(|it| it.active)).await;
                     }
                 }
-                _ = self.rules.release().await.inspect_err(|error| tracing::warn!("{error:#}"));
+                _ = self.rules.release(hold).await.inspect_err(|error| tracing::warn!("{error:#}"));
             }
             _ = timeout(RETRY, standing.wait_for(|it| !it.active)).await;
         }

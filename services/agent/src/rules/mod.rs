@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 pub use plan::Circumstances;
 use plan::Plan;
 use tokio::io::AsyncWriteExt;
+use tokio::sync::{Mutex, MutexGuard};
 
 use crate::config::{FrontendPort, Protocol, from_octets};
 use crate::decision::Decision;
@@ -25,6 +26,7 @@ const MAX_SCRIPT_BYTES: usize = 60_000;
 /// The netfilter log group that gets the packets to relay.
 pub const RELAY_GROUP: u16 = 1;
 
+pub type Hold<'a> = MutexGuard<'a, ()>;
 pub type Counters = HashMap<FrontendPort, Counts>;
 
 #[derive(Clone, Copy, Default)]
@@ -39,11 +41,14 @@ pub struct Rules {
     installed: RefCell<Option<Plan>>,
     table: Cell<&'static str>,
     netlink: RefCell<Netlink>,
+    /// A swap and a hold wait for each other, since a new table would lack the hold.
+    swap: Mutex<()>,
 }
 
 impl Rules {
     pub fn open() -> Result<Self> {
-        let rules = Self { installed: None.into(), table: TABLES[1].into(), netlink: Netlink::open()?.into() };
+        let netlink = Netlink::open()?.into();
+        let rules = Self { installed: None.into(), table: TABLES[1].into(), netlink, swap: Mutex::default() };
         rules.find_table();
         Ok(rules)
     }
@@ -66,6 +71,7 @@ impl Rules {
         }
         let old = self.table.get();
         if fresh {
+            let _swapping = self.swap.lock().await;
             let new = TABLES[usize::from(old == TABLES[0])];
             let table = include_str!("table.nft").replace("$room", &plan.room.to_string());
             let mut steps = vec![clear("delete", new) + &expand(&table, new, front)];
@@ -92,11 +98,12 @@ impl Rules {
     }
 
     /// Drops new TCP connections, whose clients will try again. It wears off, in case the agent dies meanwhile.
-    pub async fn hold(&self) -> Result<()> {
-        nft(&format!("add element inet {} holding {{ 6 timeout 5s }}", self.table.get())).await
+    pub async fn hold(&self) -> Result<Hold<'_>> {
+        let hold = self.swap.lock().await;
+        nft(&format!("add element inet {} holding {{ 6 timeout 5s }}", self.table.get())).await.map(|()| hold)
     }
 
-    pub async fn release(&self) -> Result<()> {
+    pub async fn release(&self, _: Hold<'_>) -> Result<()> {
         nft(&format!("flush set inet {} holding", self.table.get())).await
     }
 

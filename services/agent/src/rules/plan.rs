@@ -121,7 +121,8 @@ impl Plan {
 
     /// New frontends come before the old ones go.
     pub fn has_room_for(&self, decision: &Decision) -> bool {
-        self.pools.len() + decision.choices.len() <= self.room
+        let new = decision.choices.keys().filter(|frontend| !self.pools.contains_key(frontend));
+        self.pools.len() + new.count() <= self.room
     }
 
     /// The steps from `before` to this plan. The rule set is sound after each, so that a
