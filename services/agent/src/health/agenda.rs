@@ -13,8 +13,8 @@ use crate::config::Check;
 
 /// An endpoint that has never passed is probably starting: it is tried after this, then half as often each time.
 const EAGER: Duration = Duration::from_millis(50);
-/// While another machine vouches for the healthy endpoints, about this many of them are checked in an interval.
-const SAMPLE: u32 = 128;
+/// While another machine vouches for the healthy endpoints, about this many are checked in an interval, in turns.
+const SAMPLE: u64 = 128;
 
 #[derive(Default)]
 pub struct Agenda {
@@ -72,13 +72,13 @@ impl Agenda {
 
     /// The probes to start. None of them is due again until its result is noted.
     pub fn take_due(&mut self, now: Instant, vouched: bool) -> Vec<Probe> {
-        let among = if vouched { SAMPLE.max(self.records.len() as u32) } else { SAMPLE };
+        let rounds = if vouched { (self.records.len() as u64).div_ceil(SAMPLE) } else { 1 };
         let mut probes = Vec::new();
         while let Some(first) = self.queue.first_entry().filter(|first| first.key().0 <= now) {
             let probe = first.remove();
             let record = self.records.get_mut(&probe).expect("a probe leaves the queue with its record");
             record.place.0 = next_due(record.place.0, record.start(&probe.check), now);
-            if record.is_steady() && !rand::random_ratio(SAMPLE, among) {
+            if record.is_steady() && !(record.place.1 + u64::from(record.started)).is_multiple_of(rounds) {
                 self.queue.insert(record.place, probe);
             } else {
                 probes.push(probe);
@@ -204,10 +204,23 @@ mod tests {
             let vouched = standby.digest() == leader.digest();
             let checked = round(&mut standby, now, vouched, dead);
             assert_eq!(round(&mut leader, now, false, dead), 5000);
-            assert!(if vouched && index > 0 { (1..500).contains(&checked) } else { checked == 5000 }, "{checked}");
+            assert!(if vouched && index > 0 { (125..=126).contains(&checked) } else { checked == 5000 }, "{checked}");
             assert!(vouched || index == 4, "round {index}");
             assert!(index < 5 || matches!(standby.verdict(&probe(7)), Verdict::Failed(_)));
         }
+    }
+
+    #[test]
+    fn a_standby_comes_round_to_every_endpoint() {
+        let start = Instant::now();
+        let mut standby = agenda(1..=1000, start);
+        round(&mut standby, start, false, &[]);
+        let checked = (1..=8).flat_map(|index| {
+            let due = standby.take_due(start + INTERVAL * index, true);
+            due.iter().for_each(|probe| _ = standby.note(probe.clone(), outcome(true)));
+            due
+        });
+        assert_eq!(checked.collect::<HashSet<_>>().len(), 1000);
     }
 
     #[test]
