@@ -50,6 +50,10 @@ impl Stack {
 }
 
 impl HostMachine {
+    pub fn name(&self) -> &str {
+        &self.boot.name
+    }
+
     /// Runs `work` on a thread in the machine's network, and blocks until it ends. Sockets, threads
     /// and child processes that it makes stay in that network.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use fairlead_proto::v1::LoadBalancer;
 use fairlead_tests::{HostMachine, PATIENCE};
 use tokio::time::{interval, timeout};
 
@@ -33,7 +34,10 @@ pub async fn gap(scene: &Scene) -> Result<()> {
     let mut gaps = Vec::new();
     for _ in 0..3 {
         let active = settled(scene).await?;
+        let victim = active.name().to_owned();
         gaps.push(longest_gap(scene, move || active.power_off()).await?);
+        let replaced = |it: &LoadBalancer| it.status.machines.iter().all(|machine| machine.name != victim);
+        scene.stack.wait_until("web", "has dropped its dead machine", replaced).await;
     }
     figure(
         "gap when the active machine dies, the longest of three",

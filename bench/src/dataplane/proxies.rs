@@ -35,7 +35,7 @@ pub fn haproxy(folder: &Path, shape: Shape) -> Result<Command> {
     }
     let file = folder.join("haproxy.cfg");
     std::fs::write(&file, config)?;
-    let mut command = Command::new("haproxy");
+    let mut command = in_own_session("haproxy");
     command.args(["-q", "-db", "-f"]).arg(file);
     Ok(command)
 }
@@ -66,7 +66,14 @@ pub fn envoy(folder: &Path, shape: Shape) -> Result<Command> {
     let resources = json!({"listeners": shape.ports().map(listener).collect::<Vec<_>>(), "clusters": [cluster]});
     let file = folder.join("envoy.json");
     std::fs::write(&file, json!({"static_resources": resources}).to_string())?;
-    let mut command = Command::new("envoy");
+    let mut command = in_own_session("envoy");
     command.args(["--disable-hot-restart", "--log-level", "error", "--config-path"]).arg(file);
     Ok(command)
+}
+
+/// As a daemon or an agent is. Linux shares the cores between sessions first, and HAProxy gains by that.
+fn in_own_session(program: &str) -> Command {
+    let mut command = Command::new("setsid");
+    command.arg(program);
+    command
 }
