@@ -20,6 +20,9 @@ const ORDERS: Token = Token(usize::MAX);
 const TICK: Duration = Duration::from_secs(1);
 /// After this many, the open connections have their turn.
 const ACCEPTS: usize = 64;
+/// So many events at once show that the thread is under load, until none have come for `LULL`.
+const CROWD: usize = 8;
+const LULL: Duration = Duration::from_millis(20);
 
 pub struct Listener {
     pub socket: Socket,
@@ -75,6 +78,7 @@ impl Worker {
 impl Loop {
     fn run(mut self, inbox: &mpsc::Receiver<Order>) -> io::Result<()> {
         let (mut events, mut tick) = (Events::with_capacity(256), Instant::now() + TICK);
+        let (mut crowded_at, mut batching) = (None, false);
         loop {
             let now = Instant::now();
             if tick <= now {
@@ -85,6 +89,11 @@ impl Loop {
             match self.poll.poll(&mut events, Some(if idle { tick - now } else { Duration::ZERO })) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 polled => polled?,
+            }
+            crowded_at = events.iter().nth(CROWD - 1).map(|_| now).or(crowded_at.filter(|at| now - *at < LULL));
+            if batching != crowded_at.is_some() {
+                batching = !batching;
+                wait_for_batches(batching);
             }
             for event in &events {
                 let key = key_of(event.token());
@@ -203,4 +212,12 @@ fn take_each_once(keys: &mut Vec<usize>) -> Vec<usize> {
     keys.sort_unstable();
     keys.dedup();
     std::mem::replace(keys, Vec::with_capacity(keys.len()))
+}
+
+/// Whether this thread, when it is woken, lets the one that has the core finish its turn. Under load that gathers more
+/// work for each round. At other times it would only add delay.
+fn wait_for_batches(wait: bool) {
+    let policy = if wait { libc::SCHED_BATCH } else { libc::SCHED_OTHER };
+    // SAFETY: zeros are a valid sched_param, and the call only reads it.
+    unsafe { libc::pthread_setschedparam(libc::pthread_self(), policy, &std::mem::zeroed()) };
 }
