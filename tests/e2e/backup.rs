@@ -52,11 +52,13 @@ async fn doctor_says(stack: &Stack, phrases: &[&str]) -> String {
     .await
 }
 
+/// Also waits for lbm's import, as an operator must before resuming.
 async fn all_are_paused(stack: &Stack) {
     eventually("every service has noticed", async || {
         let findings = stack.findings().await;
         let restored = |service| findings.iter().any(|it| it.subject == service && it.problem.contains("restored"));
         anyhow::ensure!(["ipam", "lbm", "firewall"].into_iter().all(restored), "{findings:#?}");
+        anyhow::ensure!(findings.iter().all(|it| !it.problem.contains("still importing")), "{findings:#?}");
         Ok(())
     })
     .await;
