@@ -68,6 +68,8 @@ struct Network {
     quiet: u32,
     /// Ticks since a peer was.
     lonely: u32,
+    /// Ticks since it was last quiet for long.
+    working: u32,
     /// Ticks for which the moving addresses have been asked for in vain.
     unanswered: u32,
     /// Hosts that were heard here, the latest first.
@@ -179,6 +181,8 @@ impl Election {
             self.leaderless = 0;
         }
         let (group, company) = (self.group.clone(), self.present().next().is_some());
+        // Leases run out one by one, and the first is enough for a takeover.
+        let takeover_near = self.vacancy() > 0;
         let mut questions = Vec::new();
         for interface in &group.interfaces {
             let shared = group.peers.iter().any(|peer| peer.address_on(interface).is_some());
@@ -189,6 +193,7 @@ impl Election {
             for ticks in [&mut network.quiet, &mut network.lonely] {
                 *ticks = if shared { ticks.saturating_add(1) } else { 0 };
             }
+            network.working = if network.quiet <= COURTESY { network.working.saturating_add(1) } else { 0 };
             network.unanswered = if watched { network.unanswered.saturating_add(1) } else { 0 };
             let mut ask =
                 |more: &mut dyn Iterator<Item = Question>| questions.extend(more.map(|it| (interface.tag, it)));
@@ -196,10 +201,8 @@ impl Election {
                 ask(&mut interface.moving().take(3).map(|address| Question { address, of: holder }));
             }
             // With no peer left to compare with, an answer now and then will do, until a takeover is near.
-            let urgent = company
-                || network.unanswered > 1
-                || network.lonely < COURTESY
-                || network.lonely.is_multiple_of(COURTESY);
+            let urgent =
+                company || takeover_near || network.lonely < COURTESY || network.lonely.is_multiple_of(COURTESY);
             if network.lonely >= LATE && network.quiet >= 2 && urgent {
                 ask(&mut witnesses.into_iter().take(if network.quiet == 2 { 1 } else { usize::MAX }));
             }
@@ -232,11 +235,9 @@ impl Election {
             self.last_leader = Some(successor.clone());
             return self.assume(Role::Resigned { successor });
         }
-        if term == 0
-            && self.age > 2 * COURTESY
-            && self.leader().is_none()
-            && self.networks[&Tag::DEFAULT].quiet <= COURTESY
-        {
+        // On a network that has just come back, a neighbour may be heard before the rival.
+        let connected = self.networks[&Tag::DEFAULT].working > COURTESY;
+        if term == 0 && self.age > 2 * COURTESY && self.leader().is_none() && connected {
             self.highest_term += 1;
             self.role = Role::Active { term: self.highest_term };
         }
@@ -252,7 +253,7 @@ impl Election {
             }
             return;
         }
-        let vacancy = self.networks.values().map(|network| network.unanswered).max().unwrap_or(0);
+        let vacancy = self.vacancy();
         let all_heard = self.present().count() == self.peers.len();
         let vacant = all_heard || vacancy > TRIES || self.elapsed(self.leaderless) > GRACE;
         let led_elsewhere = self.present().any(|(_, advert)| advert.led);
@@ -261,6 +262,11 @@ impl Election {
         if vacant && !led_elsewhere && (best || vacancy > COURTESY) {
             self.take_over();
         }
+    }
+
+    /// The longest that any network's moving addresses have gone unanswered.
+    fn vacancy(&self) -> u32 {
+        self.networks.values().map(|network| network.unanswered).max().unwrap_or(0)
     }
 
     fn take_over(&mut self) {

@@ -21,8 +21,8 @@ struct Machine {
     connected: [bool; 2],
     /// Its agent runs. Its kernel always does.
     awake: bool,
-    /// Its addresses' lease has not run out.
-    leased: bool,
+    /// For each network: the lease of its addresses has not run out.
+    leased: [bool; 2],
 }
 
 struct World {
@@ -76,7 +76,7 @@ impl World {
                 situation,
                 connected: [true; 2],
                 awake: true,
-                leased: true,
+                leased: [true; 2],
             }
         };
         let mut world = Self { machines: (0..size).map(machine).collect(), ticks: 0, serial: 0 };
@@ -97,7 +97,8 @@ impl World {
         let group = self.machines[own].situation.group.clone();
         for (tag, super::Question { address: asked, .. }) in self.machines[own].election.tick() {
             let network = group.interfaces.iter().position(|interface| interface.tag == tag).unwrap();
-            let holders = self.machines.iter().filter(|it| it.connected[network] && it.leased && it.standing().active);
+            let holders =
+                self.machines.iter().filter(|it| it.connected[network] && it.leased[network] && it.standing().active);
             let answers: Vec<_> = match asked == address(network, MOVING) {
                 true => holders.map(|holder| holder.situation.group.interfaces[network].mac).collect(),
                 false => vec![[9; 6]],
@@ -164,16 +165,33 @@ fn no_pattern_of_stalls_moves_the_addresses() {
 
 #[test]
 fn an_agent_that_wakes_after_its_lease_has_run_out_takes_nothing_back() {
-    for stall in 200..220 {
+    let ends = [[false, false], [true, false], [false, true]];
+    for (stall, leased) in (200..220).flat_map(|stall| ends.map(|leased| (stall, leased))) {
         let mut world = World::new(2);
         let first = world.active()[0];
         world.machines[first].awake = false;
         world.run(stall);
-        world.machines[first].leased = false;
+        world.machines[first].leased = leased;
         world.run(8);
-        (world.machines[first].awake, world.machines[first].leased) = (true, true);
+        (world.machines[first].awake, world.machines[first].leased) = (true, [true; 2]);
         world.run(4);
-        assert_eq!(world.active(), [1 - first], "after {stall} ticks");
+        assert_eq!(world.active(), [1 - first], "after {stall} ticks, with the leases {leased:?}");
+    }
+}
+
+#[test]
+fn a_standby_that_was_cut_off_yields_whatever_it_hears_first() {
+    for outage in 100..140 {
+        let mut world = World::new(2);
+        let first = world.active()[0];
+        world.machines[1 - first].connected = [false; 2];
+        world.run(outage);
+        // The router answers before the next advert comes.
+        (world.machines[1 - first].connected, world.machines[first].awake) = ([true; 2], false);
+        world.run(2);
+        world.machines[first].awake = true;
+        world.run(4);
+        assert_eq!(world.active(), [first], "after {outage} ticks");
     }
 }
 
