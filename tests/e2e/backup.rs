@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 
+use fairlead_proto::internal::{NoticeRestoreRequest, store_service};
 use fairlead_proto::internal::{ObjectRef, ObjectType, host_service};
+use fairlead_proto::now;
 use fairlead_proto::v1::{AddressPool, Allocation, LoadBalancer, Machine, Network};
 use fairlead_tests::addresses::{from_pool, import, pool};
 use fairlead_tests::{PATIENCE, Stack, eventually, manifest, repository, run};
@@ -52,13 +54,11 @@ async fn doctor_says(stack: &Stack, phrases: &[&str]) -> String {
     .await
 }
 
-/// Also waits for lbm's import, as an operator must before resuming.
 async fn all_are_paused(stack: &Stack) {
     eventually("every service has noticed", async || {
         let findings = stack.findings().await;
         let restored = |service| findings.iter().any(|it| it.subject == service && it.problem.contains("restored"));
         anyhow::ensure!(["ipam", "lbm", "firewall"].into_iter().all(restored), "{findings:#?}");
-        anyhow::ensure!(findings.iter().all(|it| !it.problem.contains("still importing")), "{findings:#?}");
         Ok(())
     })
     .await;
@@ -152,6 +152,20 @@ async fn a_dump_restored_under_running_services_is_noticed_but_a_pause_stops_no_
         assert_eq!(allocate(&stack, name).await, block, "the search goes on halfway to the pool's end");
     }
     stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn word_of_a_restore_that_arrives_after_the_resume_pauses_nothing() {
+    let stack = Stack::start().await;
+    stack.client.apply(pool("tenants", &[("10.64.0.0/16", 8)])).await.unwrap();
+    let notice = || NoticeRestoreRequest { evidence: "lbm said so".to_owned(), restore_time: Some(now()) };
+    let (ipam, late) = (stack.direct("ipam"), notice());
+    stack.cli(&["resume"]).await.ok();
+    ipam.call(store_service::NOTICE_RESTORE, &late).await.unwrap();
+    assert_eq!(allocate(&stack, "first").await, "10.64.0.0/24");
+
+    ipam.call(store_service::NOTICE_RESTORE, &notice()).await.unwrap();
+    assert_eq!(stack.client.apply(from_pool("second", "tenants")).await.unwrap_err().reason, "Restored");
 }
 
 /// Stops the services and Postgres, copies the database's files, and starts Postgres again.

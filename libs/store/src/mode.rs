@@ -47,8 +47,9 @@ impl Tx<'_> {
     pub fn notice_restore(&mut self, evidence: &str, witness: u64) {
         tracing::warn!("pausing, because the database was restored: {evidence}");
         let mode = self.view().mode();
-        let epoch = mode.epoch.max(witness) + 1;
-        self.put(Mode::new(NAME, ModeSpec { paused: true, restored: evidence.to_owned(), epoch, ..mode }));
+        let (epoch, restore_time) = (mode.epoch.max(witness) + 1, Some(fairlead_proto::now()));
+        let restored = evidence.to_owned();
+        self.put(Mode::new(NAME, ModeSpec { paused: true, restored, epoch, restore_time, ..mode }));
     }
 }
 
@@ -83,7 +84,7 @@ pub(crate) async fn set_paused(store: Store, _: Caller, request: SetPausedReques
     let write = move |tx: &mut Tx<'_>| {
         let mut mode = ModeSpec { paused: request.paused, ..tx.view().mode() };
         if !mode.paused {
-            mode.restored.clear();
+            (mode.restored, mode.resume_time) = (String::new(), Some(fairlead_proto::now()));
         }
         tx.put(Mode::new(NAME, mode));
         Ok(SetPausedResponse {})
@@ -97,7 +98,9 @@ pub(crate) async fn notice_restore(
     request: NoticeRestoreRequest,
 ) -> Result<NoticeRestoreResponse> {
     let write = move |tx: &mut Tx<'_>| {
-        if !tx.view().is_restored() {
+        let times = [tx.view().mode().resume_time, request.restore_time];
+        let [resumed, noticed] = times.map(|time| time.map(|it| (it.seconds, it.nanos)));
+        if !tx.view().is_restored() && resumed <= noticed {
             tx.notice_restore(&request.evidence, 0);
         }
         Ok(NoticeRestoreResponse {})

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fairlead_cloud::{HOST, ObjectExt};
 use fairlead_proto::internal::object::Body;
-use fairlead_proto::internal::{NoticeRestoreRequest, Object, ObjectType, store_service};
+use fairlead_proto::internal::{ModeSpec, NoticeRestoreRequest, Object, ObjectType, store_service};
 use fairlead_proto::v1::{AddressPool, Allocation, AllocationSpec, Finding, Network};
 use fairlead_proto::{Kind, Result};
 use fairlead_store::View;
@@ -70,7 +70,8 @@ impl Recovery {
         let Context { store, ipam, firewall, .. } = &self.context;
         let view = store.view();
         if view.is_restored() {
-            let request = NoticeRestoreRequest { evidence: format!("lbm found that {}", view.mode().restored) };
+            let ModeSpec { restored, restore_time, .. } = view.mode();
+            let request = NoticeRestoreRequest { evidence: format!("lbm found that {restored}"), restore_time };
             ipam.call(store_service::NOTICE_RESTORE, &request).await?;
             firewall.call(store_service::NOTICE_RESTORE, &request).await?;
         }
