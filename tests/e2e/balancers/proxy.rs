@@ -1,5 +1,6 @@
 //! Listeners with PROXY protocol, whose connections pass through the agent.
 
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
@@ -161,6 +162,36 @@ async fn many_connections_that_speak_at_once_each_get_their_own_bytes() {
     }
     for client in &mut orphans {
         assert_eq!(rest_of(client).await, Err(ErrorKind::ConnectionReset));
+    }
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn under_load_a_client_that_waits_for_a_greeting_is_served_among_those_that_speak_first() {
+    let (path, mut crowd, mut clients) = (Path::new("").await, Vec::new(), HashMap::new());
+    for _ in 0..100 {
+        crowd.push(path.open().await);
+    }
+    let machine = path.stack.machine(active(&path.web));
+    machine.freeze_agent(true);
+    for end in crowd.as_flattened_mut() {
+        end.write_all(b"noise").await.unwrap();
+    }
+    for number in 0..60 {
+        let mut client = path.client.connect(at(&path.web, 1)).await.unwrap();
+        let opening = if number % 3 == 0 { "" } else { "hello " };
+        client.write_all(opening.as_bytes()).await.unwrap();
+        clients.insert(client.local_addr().unwrap().port(), (client, opening));
+    }
+    machine.freeze_agent(false);
+    while !clients.is_empty() {
+        let (mut server, mut header) = (within_patience(path.backend.accept()).await.unwrap().0, [0; 28]);
+        within_patience(server.read_exact(&mut header)).await.unwrap();
+        let (mut client, opening) = clients.remove(&u16::from_be_bytes([header[24], header[25]])).unwrap();
+        server.write_all(b"welcome").await.and(server.shutdown().await).unwrap();
+        assert_eq!(rest_of(&mut client).await.unwrap(), b"welcome");
+        client.write_all(b"thanks").await.and(client.shutdown().await).unwrap();
+        assert_eq!(rest_of(&mut server).await.unwrap(), format!("{opening}thanks").as_bytes());
     }
     path.stack.assert_clean().await;
 }

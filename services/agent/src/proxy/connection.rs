@@ -3,7 +3,9 @@
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsRawFd;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use mio::event::Event;
 use mio::unix::SourceFd;
@@ -29,6 +31,8 @@ pub struct Connection {
     idle_seconds: u32,
     /// Ticks since the last event.
     quiet: u32,
+    /// Until then, the header and the first ACK to the client may wait for bytes to share a packet with.
+    grace: Option<Instant>,
 }
 
 enum Stage {
@@ -36,6 +40,12 @@ enum Stage {
     Dialing {
         header: Vec<u8>,
         others: Candidates,
+        route: Arc<Route>,
+    },
+    /// The server has answered, and the header waits for the client's first bytes.
+    Waiting {
+        header: Vec<u8>,
+        route: Arc<Route>,
     },
     Open {
         up: Pump,
@@ -67,7 +77,8 @@ impl Connection {
     pub fn open(
         client: Socket,
         addresses: [SocketAddr; 2],
-        route: &Route,
+        route: Arc<Route>,
+        grace: Option<Instant>,
         registry: &Registry,
         key: usize,
     ) -> Option<Self> {
@@ -77,24 +88,60 @@ impl Connection {
             reset(&client);
             return None;
         };
-        let stage = Stage::Dialing { header: super::header(route.version, from, to), others };
-        Some(Self { key, client: End::new(client), server, stage, idle_seconds: route.idle_seconds, quiet: 0 })
+        if grace.is_none() {
+            acknowledge(&client);
+        }
+        let idle_seconds = route.idle_seconds;
+        let stage = Stage::Dialing { header: super::header(route.version, from, to), others, route };
+        Some(Self { key, client: End::new(client), server, stage, idle_seconds, quiet: 0, grace })
     }
 
     pub fn hear(&mut self, event: &Event, registry: &Registry, scratch: &mut Scratch) -> io::Result<Next> {
         self.quiet = 0;
-        if let Stage::Dialing { header, .. } = &mut self.stage {
-            // The socket is asked, since the event may be for an earlier connection with this key:
-            // a closed socket's go on for as long as a child process holds it.
-            if self.server.socket.peer_addr().is_err() {
-                return self.server.socket.take_error()?.map_or(Ok(Next::Wait), |_| self.redial(registry));
-            }
-            let up = Pump::after(std::mem::take(header), &mut self.client, scratch)?;
-            self.stage = Stage::Open { up, down: Pump::default() };
-            register(registry, &self.client.socket, self.key, CLIENT)?;
+        // The socket is asked, since the event may be for an earlier connection with this key:
+        // a closed socket's go on for as long as a child process holds it.
+        if matches!(self.stage, Stage::Dialing { .. }) && self.server.socket.peer_addr().is_err() {
+            return self.server.socket.take_error()?.map_or(Ok(Next::Wait), |_| self.redial(registry));
         }
         if event.token().0 % 2 == CLIENT { &mut self.client } else { &mut self.server }.note(event);
+        match &self.stage {
+            Stage::Dialing { route, .. } => {
+                let may_wait = self.grace.is_some() && route.clients_begin.load(Relaxed);
+                self.begin(may_wait, scratch)?;
+                register(registry, &self.client.socket, self.key, CLIENT)?;
+            }
+            Stage::Waiting { .. } if event.is_readable() => self.begin(false, scratch)?,
+            _ => {}
+        }
         self.advance(scratch)
+    }
+
+    /// Lets go of what waits for company, if the time for that is over.
+    pub fn hurry(&mut self, now: Instant, scratch: &mut Scratch) -> io::Result<Next> {
+        if self.grace.take_if(|end| *end <= now).is_none() {
+            return Ok(Next::Wait);
+        }
+        acknowledge(&self.client.socket);
+        if matches!(self.stage, Stage::Waiting { .. }) {
+            self.begin(false, scratch)?;
+        }
+        self.advance(scratch)
+    }
+
+    /// Sends the header, in one packet with a request that has come.
+    fn begin(&mut self, may_wait: bool, scratch: &mut Scratch) -> io::Result<()> {
+        let (Stage::Dialing { header, route, .. } | Stage::Waiting { header, route }) = &mut self.stage else {
+            return Ok(());
+        };
+        let (mut header, request) = (std::mem::take(header), self.client.first_bytes(scratch)?);
+        self.stage = if request.is_empty() && may_wait {
+            Stage::Waiting { header, route: route.clone() }
+        } else {
+            route.clients_begin.store(!request.is_empty(), Relaxed);
+            header.extend(request);
+            Stage::Open { up: Pump::holding(header), down: Pump::default() }
+        };
+        Ok(())
     }
 
     pub fn advance(&mut self, scratch: &mut Scratch) -> io::Result<Next> {
@@ -119,7 +166,7 @@ impl Connection {
         let Self { client, server, stage, .. } = self;
         let letters = match stage {
             Stage::Open { up, down } => [down.letter(server, client), up.letter(client, server)],
-            Stage::Dialing { .. } => [None, None],
+            Stage::Dialing { .. } | Stage::Waiting { .. } => [None, None],
         };
         [CLIENT, SERVER].into_iter().zip(letters).filter_map(|(side, letter)| Some((side, letter?)))
     }
@@ -170,6 +217,11 @@ fn dial(target: Target) -> io::Result<Socket> {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
     }
+}
+
+/// A listener's sockets begin with their ACKs delayed.
+fn acknowledge(socket: &Socket) {
+    _ = socket.set_tcp_quickack(true);
 }
 
 /// Takes effect when the socket is closed.

@@ -83,6 +83,8 @@ fn bind(address: SocketAddr) -> io::Result<Socket> {
     socket.set_tcp_nodelay(true)?;
     socket.bind(&address.into())?;
     socket.listen(i32::MAX)?;
+    // And this, which listening resets.
+    socket.set_tcp_quickack(false)?;
     Ok(socket)
 }
 

@@ -96,6 +96,12 @@ impl End {
         self.writable |= event.is_writable() || event.is_error();
     }
 
+    /// Empty if none have come.
+    pub fn first_bytes<'a>(&mut self, scratch: &'a mut Scratch) -> io::Result<&'a [u8]> {
+        let length = self.receive(&mut scratch.buffer)?;
+        Ok(&scratch.buffer[..length.unwrap_or(0)])
+    }
+
     /// None if nothing has come.
     fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
         let length = unless_blocked(rustix::net::recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|it| it.0))?;
@@ -106,11 +112,9 @@ impl End {
 }
 
 impl Pump {
-    /// Sends `header` first, in one packet with a request that has already come.
-    pub fn after(mut header: Vec<u8>, from: &mut End, scratch: &mut Scratch) -> io::Result<Self> {
-        let length = from.receive(&mut scratch.buffer)?;
-        header.extend(&scratch.buffer[..length.unwrap_or(0)]);
-        Ok(Self { held: Held::Bytes(header), ..Self::default() })
+    /// Sends `bytes` first.
+    pub fn holding(bytes: Vec<u8>) -> Self {
+        Self { held: Held::Bytes(bytes), ..Self::default() }
     }
 
     /// Returns whether it could go on without another event.

@@ -2,7 +2,7 @@
 
 use std::iter::Flatten;
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::config::{Endpoint, ProxyVersion, Target, octets};
 use crate::selection::{GOLDEN, deal, stable_hash};
@@ -15,6 +15,8 @@ pub type Candidates = Flatten<std::array::IntoIter<Option<Target>, ATTEMPTS>>;
 pub struct Route {
     pub version: ProxyVersion,
     pub idle_seconds: u32,
+    /// The last client spoke without waiting for its server.
+    pub clients_begin: AtomicBool,
     /// Each with the sum of the weights up to and with its own.
     endpoints: Vec<(u64, Target)>,
     /// Empty without client affinity.
@@ -31,6 +33,7 @@ impl Route {
         Self {
             version,
             idle_seconds,
+            clients_begin: AtomicBool::new(false),
             endpoints: summed.collect(),
             slots: slots.map(|slots| deal(endpoints, slots)).unwrap_or_default(),
             turn: AtomicU64::new(0),

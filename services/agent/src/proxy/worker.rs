@@ -1,6 +1,7 @@
 //! One thread's event loop. It uses no async runtime: tasks and wakers would double what a small request costs
 //! outside the kernel.
 
+use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
@@ -23,6 +24,8 @@ const ACCEPTS: usize = 64;
 /// So many events at once show that the thread is under load, until none have come for `LULL`.
 const CROWD: usize = 8;
 const LULL: Duration = Duration::from_millis(20);
+/// Under load, a new connection saves packets by holding its header and its first ACK for up to this long.
+const GRACE: Duration = Duration::from_millis(10);
 
 pub struct Listener {
     pub socket: Socket,
@@ -57,6 +60,10 @@ struct Loop {
     post: Post,
     /// The listeners that could not accept. They try again at the next tick.
     stalled: Vec<usize>,
+    /// When the thread was last seen under load. None after a lull.
+    crowded_at: Option<Instant>,
+    /// When each new connection's grace ends, the earliest first.
+    graces: VecDeque<(Instant, usize)>,
 }
 
 impl Worker {
@@ -64,7 +71,8 @@ impl Worker {
         let (poll, (orders, inbox)) = (Poll::new()?, mpsc::channel());
         let waker = Waker::new(poll.registry(), ORDERS)?;
         let (entries, scratch, [busy, sending, stalled]) = (Slab::new(), Scratch::new(), Default::default());
-        let state = Loop { poll, entries, scratch, busy, sending, post: Post::open(), stalled };
+        let (post, graces) = (Post::open(), VecDeque::new());
+        let state = Loop { poll, entries, scratch, busy, sending, post, stalled, crowded_at: None, graces };
         crate::spawn_vital("proxy", move || Ok(state.run(&inbox)?))?;
         Ok(Self { orders, waker })
     }
@@ -78,23 +86,20 @@ impl Worker {
 impl Loop {
     fn run(mut self, inbox: &mpsc::Receiver<Order>) -> io::Result<()> {
         let (mut events, mut tick) = (Events::with_capacity(256), Instant::now() + TICK);
-        let (mut crowded_at, mut batching) = (None, false);
         loop {
             let now = Instant::now();
             if tick <= now {
                 tick = now + TICK;
                 self.tick();
             }
+            self.end_graces(now);
+            let due = self.graces.front().map_or(tick, |(end, _)| tick.min(*end));
             let idle = self.busy.is_empty() && self.sending.is_empty();
-            match self.poll.poll(&mut events, Some(if idle { tick - now } else { Duration::ZERO })) {
+            match self.poll.poll(&mut events, Some(if idle { due - now } else { Duration::ZERO })) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 polled => polled?,
             }
-            crowded_at = events.iter().nth(CROWD - 1).map(|_| now).or(crowded_at.filter(|at| now - *at < LULL));
-            if batching != crowded_at.is_some() {
-                batching = !batching;
-                wait_for_batches(batching);
-            }
+            self.note_load(events.iter().nth(CROWD - 1).is_some());
             for event in &events {
                 let key = key_of(event.token());
                 match self.entries.get_mut(key) {
@@ -110,6 +115,23 @@ impl Loop {
             }
             self.send()?;
             self.resume();
+        }
+    }
+
+    fn note_load(&mut self, crowded: bool) {
+        let (now, before) = (Instant::now(), self.crowded_at);
+        self.crowded_at = if crowded { Some(now) } else { before.filter(|at| now - *at < LULL) };
+        if before.is_some() != self.crowded_at.is_some() {
+            wait_for_batches(before.is_none());
+        }
+    }
+
+    fn end_graces(&mut self, now: Instant) {
+        while let Some((_, key)) = self.graces.pop_front_if(|(end, _)| *end <= now) {
+            if let Some(Entry::Connection(connection)) = self.entries.get_mut(key) {
+                let next = connection.hurry(now, &mut self.scratch);
+                self.follow(key, next);
+            }
         }
     }
 
@@ -166,14 +188,16 @@ impl Loop {
     }
 
     fn accept(&mut self, key: usize) {
+        let grace = self.crowded_at.map(|_| Instant::now() + GRACE);
         for _ in 0..ACCEPTS {
             let Entry::Listener(Listener { socket, address, route }) = &self.entries[key] else { return };
             match socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
                 Ok((client, from)) => {
                     let addresses = [from.as_socket().expect("it is a TCP socket"), *address];
                     let (registry, vacant) = (self.poll.registry(), self.entries.vacant_key());
-                    let connection = Connection::open(client, addresses, &route.load(), registry, vacant);
-                    connection.map(|connection| self.entries.insert(Entry::Connection(connection)));
+                    let connection = Connection::open(client, addresses, route.load_full(), grace, registry, vacant);
+                    let entry = connection.map(|connection| self.entries.insert(Entry::Connection(connection)));
+                    self.graces.extend(grace.zip(entry));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) => {
