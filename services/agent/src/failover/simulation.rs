@@ -196,6 +196,24 @@ fn a_standby_that_was_cut_off_yields_whatever_it_hears_first() {
 }
 
 #[test]
+fn no_pattern_of_standbys_stalls_and_outages_unseats_the_active_machine() {
+    for seed in 0..60 {
+        let mut random = StdRng::seed_from_u64(seed);
+        let mut world = World::new(random.random_range(2..=3));
+        let first = world.active()[0];
+        for _ in 0..12 {
+            for (_, machine) in world.machines.iter_mut().enumerate().filter(|(index, _)| *index != first) {
+                (machine.connected, machine.awake) = ([random.random(); 2], random.random_bool(0.8));
+            }
+            for _ in 0..random.random_range(1..70) {
+                world.run(1);
+                assert!(world.machines[first].standing().active, "seed {seed}, tick {}", world.ticks);
+            }
+        }
+    }
+}
+
+#[test]
 fn after_any_faults_the_one_active_machine_is_a_whole_one() {
     for seed in 0..60 {
         let mut random = StdRng::seed_from_u64(seed);
