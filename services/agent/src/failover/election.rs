@@ -159,6 +159,11 @@ impl Election {
             // A cloud may answer for an address itself, with another MAC.
             if holder.is_none_or(|holder| holder == heard.mac) {
                 network.unanswered = 0;
+                // The holder lives, so a network on which nobody answers may only be lost to this machine.
+                // One question stays counted, which has the witnesses there asked at once.
+                for lost in self.networks.values_mut().filter(|it| it.quiet > LATE) {
+                    lost.unanswered = lost.unanswered.min(1);
+                }
             }
         } else if self.group.peer_at(heard.address).is_none()
             && self.peers.values().all(|it| it.mac(tag) != Some(heard.mac))

@@ -196,6 +196,23 @@ fn a_standby_that_was_cut_off_yields_whatever_it_hears_first() {
 }
 
 #[test]
+fn a_standby_that_gets_only_one_network_back_leaves_the_addresses_alone() {
+    for (outage, connected) in (1..60).flat_map(|outage| [(outage, [true, false]), (outage, [false, true])]) {
+        let mut world = World::new(2);
+        let first = world.active()[0];
+        world.machines[1 - first].connected = [false; 2];
+        world.run(outage);
+        (world.machines[1 - first].connected, world.machines[first].awake) = (connected, false);
+        world.run(2);
+        world.machines[first].awake = true;
+        for _ in 0..60 {
+            world.run(1);
+            assert!(world.machines[first].standing().active, "after {outage} ticks, with {connected:?}");
+        }
+    }
+}
+
+#[test]
 fn no_pattern_of_standbys_stalls_and_outages_unseats_the_active_machine() {
     for seed in 0..60 {
         let mut random = StdRng::seed_from_u64(seed);
@@ -203,7 +220,7 @@ fn no_pattern_of_standbys_stalls_and_outages_unseats_the_active_machine() {
         let first = world.active()[0];
         for _ in 0..12 {
             for (_, machine) in world.machines.iter_mut().enumerate().filter(|(index, _)| *index != first) {
-                (machine.connected, machine.awake) = ([random.random(); 2], random.random_bool(0.8));
+                (machine.connected, machine.awake) = (random.random(), random.random_bool(0.8));
             }
             for _ in 0..random.random_range(1..70) {
                 world.run(1);
