@@ -7,6 +7,7 @@ use fairlead_proto::Result;
 use fairlead_proto::internal::{Claim, ClaimSpec, Object, ObjectType};
 use fairlead_store::View;
 use futures::future::join_all;
+use futures::{FutureExt, TryFutureExt};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::claim::{self, Verdict};
@@ -20,6 +21,8 @@ const DOUBT: Duration = Duration::from_secs(24 * 3600);
 const CLOSE_WATCH: Duration = Duration::from_millis(150);
 /// The same for a create that may land late. A cloud that times out is in no state for many listings.
 const DOUBT_WATCH: Duration = Duration::from_secs(2);
+/// The pause is also this many times as long as the last listing took, so that the watch eases off a slow cloud.
+const REST: u32 = 20;
 /// More building servers than this are cheaper to list than to ask for one by one.
 const FEW: usize = 6;
 
@@ -38,12 +41,13 @@ pub(crate) async fn watch_claimed(clouds: Clouds) {
 
 pub(crate) async fn tend(shelf: Arc<Shelf>, refresh: Duration) {
     let (mut listed, mut stirred, mut failing) = (Instant::now(), Instant::now(), false);
+    let mut cost = Duration::ZERO;
     loop {
         let view = shelf.clouds.0.store.view();
         // A create that is merely under way is no reason to list.
         let doubts = claim::in_doubt(&view, &shelf.cloud, shelf.kind);
         let youngest = doubts.into_iter().filter(|it| !claim::is_pending(it)).map(claim::age).min();
-        let period = youngest.map_or(refresh, |age| (age / 2).max(DOUBT_WATCH).min(refresh));
+        let period = period(youngest, cost, refresh);
         let busy = busy(&shelf, &view);
         drop(view);
 
@@ -54,7 +58,9 @@ pub(crate) async fn tend(shelf: Arc<Shelf>, refresh: Duration) {
             continue;
         }
         let outcome = if listed.elapsed() >= period || busy.len() > FEW {
-            let swept = sweep(&shelf).await;
+            let began = Instant::now();
+            let listing = shelf.list_since(began).inspect(|_| cost = began.elapsed());
+            let swept = listing.and_then(|()| sweep(&shelf)).await;
             listed = Instant::now();
             swept
         } else if busy.is_empty() {
@@ -67,6 +73,11 @@ pub(crate) async fn tend(shelf: Arc<Shelf>, refresh: Duration) {
         }
         failing = outcome.is_err();
     }
+}
+
+/// The pause between listings. `doubt` is the age of the youngest create that may yet land.
+fn period(doubt: Option<Duration>, cost: Duration, refresh: Duration) -> Duration {
+    doubt.map_or(refresh, |age| (age / 2).max(DOUBT_WATCH).max(cost * REST).min(refresh))
 }
 
 /// The objects that this replica's resources are waiting for, with their projects.
@@ -91,7 +102,6 @@ async fn poll(shelf: &Shelf, project: &str, known: &Arc<Object>) -> Result<()> {
 
 async fn sweep(shelf: &Shelf) -> Result<()> {
     let store = &shelf.clouds.0.store;
-    shelf.list_since(Instant::now()).await?;
     let view = store.view();
     let doubts = claim::in_doubt(&view, &shelf.cloud, shelf.kind);
     if doubts.is_empty() || view.is_paused() {
@@ -141,4 +151,23 @@ async fn remove(shelf: &Shelf, claim: ClaimSpec, object: Arc<Object>) -> Result<
         shelf.clouds.0.store.waker().wake(&claim::owner(&claim));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_cloud_is_watched_less_closely_but_never_less_than_asked() {
+        let seconds = Duration::from_secs_f64;
+        for (doubt, cost, expected) in [
+            (None, 0.05, 30.0),
+            (Some(0.0), 0.05, 2.0),
+            (Some(10.0), 0.05, 5.0),
+            (Some(10.0), 1.0, 20.0),
+            (Some(10.0), 90.0, 30.0),
+        ] {
+            assert_eq!(period(doubt.map(seconds), seconds(cost), seconds(30.0)), seconds(expected));
+        }
+    }
 }
