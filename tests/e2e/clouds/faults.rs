@@ -131,8 +131,9 @@ async fn settles(stack: &Stack, project: &Project, expected: &str, settled: impl
 async fn survives(how: Break, replicas: u16) {
     let project = Project::new().await;
     project.route().await;
-    let (stack, yaml) =
-        (Stack::builder().clouds(project.clouds_file()).replicas(replicas).start().await, in_lab(EVERYTHING));
+    // At the usual pace, the routine listings of all the runs would take much of the lab's Neutron.
+    let stack = project.stack().env("FAIRLEAD_CLOUD_REFRESH", "3m").replicas(replicas).start().await;
+    let yaml = in_lab(EVERYTHING);
     let doomed = break_each_write(&project, how);
     let life = async {
         stack.apply(&yaml).await;
