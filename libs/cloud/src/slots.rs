@@ -12,6 +12,7 @@ use fairlead_store::Task;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
+use crate::claim::Verdict;
 use crate::object::amended;
 use crate::project::STALE;
 use crate::{ObjectExt, ProjectCloud, claim, noun};
@@ -70,6 +71,17 @@ impl ProjectCloud {
     /// Whether a create for the slot ended unknown, so that a second object may exist or have existed.
     pub fn is_in_doubt<K: Kind>(&self, task: &Task<K>, slot: &str) -> bool {
         stored(task, slot).is_some_and(|claim| claim.doubts > 0)
+    }
+
+    /// Deletes what the slot's other attempts have made so far, and returns once it is gone.
+    pub async fn remove_surplus<K: Kind>(&self, task: &Task<K>, slot: &str) -> Result<()> {
+        let Some(claim) = stored(task, slot) else { return Ok(()) };
+        for (object, attempt) in self.marked(&claim).await? {
+            if claim::judge(&claim, &object, &self.mark(&claim, attempt)) == Verdict::Surplus {
+                self.delete(claim.r#type(), &object.id).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Creates the object unless the slot holds one, and gives it the mutable fields of `wanted`.

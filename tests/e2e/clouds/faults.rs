@@ -138,9 +138,14 @@ async fn survives(how: Break, replicas: u16) {
     let life = async {
         stack.apply(&yaml).await;
         let all = "1 floatingips, 1 networks, 1 os-server-groups, 5 ports, 2 security-groups, 2 servers, 1 trunks";
-        settles(&stack, &project, all, async || provisioned(&stack).await).await;
+        let attached = async || {
+            provisioned(&stack).await?;
+            let ports = project.api.list("ports?device_owner=compute:nova").await;
+            anyhow::ensure!(ports.len() == 2, "a server lacks its port: {ports:?}");
+            Ok(())
+        };
+        settles(&stack, &project, all, attached).await;
         assert_eq!(project.api.list("subnets?name=lan-ipv4").await.len(), 1);
-        assert_eq!(project.api.list("ports?device_owner=compute:nova").await.len(), 2, "both servers have their ports");
 
         // A service may be dead just now.
         eventually("all is deleted", async || stack.cli_with_input(&["delete", "-f", "-"], &yaml).await.result()).await;
@@ -203,6 +208,32 @@ async fn a_create_that_lands_after_its_owner_is_gone_is_swept_up_but_not_while_p
     stack.cli(&["resume"]).await.ok();
     stack.assert_clean().await;
     assert_eq!(project.marked().await, [""; 0]);
+}
+
+/// Nova gives both servers the same port, and takes it from both when either goes.
+#[tokio::test]
+#[ignore = "needs the OpenStack lab"]
+async fn a_machine_whose_server_was_made_twice_is_ready_only_with_one_that_has_its_port() {
+    let project = Project::new().await;
+    let stack = project.stack().env("FAIRLEAD_CLOUD_REFRESH", "1h").start().await;
+    let (repeated, repeat) = oneshot::channel::<()>();
+    let (mut repeated, mut repeat, mut refusals) = (Some(repeated), Some(repeat), 0..3);
+    project.proxy.break_calls(move |request| {
+        // So that the surplus server outlasts the other's boot.
+        if request.is("DELETE", "servers") {
+            return refusals.next().map(|_| Fault::Answer(500, json!({})));
+        }
+        request.is("POST", "servers").then_some(())?;
+        let first = repeat.take().map(|repeat| Fault::LandAfter(repeat.map(drop).boxed()));
+        repeated.take_if(|_| first.is_none());
+        first
+    });
+    stack.apply(&in_lab("Machine web {ports: [{network: private}]}")).await;
+
+    let machine = stack.ready::<Machine>("web").await;
+    let servers: Vec<_> = project.api.list("servers").await.into_iter().map(|it| it["id"].clone()).collect();
+    assert_eq!(servers, [machine.status.id.as_str()]);
+    assert_eq!(project.api.named("ports", "web-0").await["device_id"], machine.status.id);
 }
 
 /// Waits until lbm has listed the networks twice more, and asserts that it wrote nothing meanwhile.

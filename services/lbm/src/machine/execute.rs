@@ -28,14 +28,21 @@ impl Reconciler for MachineReconciler {
         if machine.spec.ports.iter().any(|port| plan::is_trunked(&machine.spec, port)) {
             cloud.require(ObjectType::Trunk).await?;
         }
-        let pass = Pass { context, task, machine, cloud: &cloud };
         let server = cloud.held(task, SERVER_SLOT).await?;
+        let in_doubt = cloud.is_in_doubt(task, SERVER_SLOT);
+        let contested = in_doubt && plan::has_just_booted(&machine.status, &server);
+        if contested {
+            // A twin takes the ports along when it goes, so it must be gone before this server counts as whole.
+            cloud.remove_surplus(task, SERVER_SLOT).await?;
+            cloud.list_within(ObjectType::Port, Duration::ZERO).await?;
+        }
+        let pass = Pass { context, task, machine, cloud: &cloud, contested };
         let ports: Vec<_> = (0..machine.spec.ports.len()).map(|index| pass.interface(index, &server)).collect();
         let (ports, obstacle) = pass.gather(join_all(ports).await);
 
         if let Some(obstacle) = obstacle {
-            let had_twin = obstacle.reason == PORT_GONE && cloud.is_in_doubt(task, SERVER_SLOT);
-            if had_twin && plan::is_disposable(machine) {
+            let had_twin = obstacle.reason == PORT_GONE && in_doubt;
+            if had_twin && plan::is_disposable(machine, &server) {
                 return cloud.release(task, SERVER_SLOT).await.map(|()| Next::After(Duration::ZERO));
             }
             pass.report(&ports, &server, Some(obstacle.clone())).await?;
@@ -72,6 +79,8 @@ struct Pass<'a> {
     task: &'a Task<Machine>,
     machine: &'a Machine,
     cloud: &'a ProjectCloud,
+    /// The server has just booted, and may have had a twin.
+    contested: bool,
 }
 
 /// A port as it is now, and why it is not yet as wanted.
@@ -121,9 +130,8 @@ impl Pass<'_> {
 
     /// A new port would not give a guest its interface back, so a lost one is only reported.
     async fn check_attached(&self, slot: &str, server: &Object) -> Result<()> {
-        let status = &self.machine.status;
         // Until it has run, the cloud may not have got to attaching its ports.
-        let has_run = status.id == server.id && status.boot_time.is_some();
+        let has_run = self.contested || plan::has_run(&self.machine.status, server);
         let (id, fate) = match self.cloud.held(self.task, slot).await? {
             Held::Gone(id) => (id, "deleted"),
             Held::Is(port) if has_run && port.port().device_id != server.id => {

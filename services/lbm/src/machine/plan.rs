@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use fairlead_cloud::{Held, ObjectExt};
-use fairlead_proto::internal::ServerState;
+use fairlead_proto::internal::{Object, ServerState};
 use fairlead_proto::v1::{Machine, MachineSpec, MachineStatus, PortSpec};
 use fairlead_proto::{Conditions, Error, Kind, SERVICE_OWNER, Timestamp, age};
 
@@ -64,8 +64,18 @@ fn mends_itself(machine: &Machine) -> bool {
 
 /// A create that lands late can give Nova two servers for the same ports, and deleting the surplus one takes the ports
 /// from both. That shows within moments of the first boot, when the server has nothing to lose and is best made again.
-pub(super) fn is_disposable(machine: &Machine) -> bool {
-    mends_itself(machine) && age(machine.status.boot_time).is_some_and(|age| age < NEWBORN)
+pub(super) fn is_disposable(machine: &Machine, server: &Held) -> bool {
+    let newborn = age(machine.status.boot_time).is_some_and(|age| age < NEWBORN);
+    mends_itself(machine) && (newborn || has_just_booted(&machine.status, server))
+}
+
+pub(super) fn has_run(status: &MachineStatus, server: &Object) -> bool {
+    status.id == server.id && status.boot_time.is_some()
+}
+
+/// The server runs, and the status does not say so yet.
+pub(super) fn has_just_booted(status: &MachineStatus, server: &Held) -> bool {
+    matches!(server, Held::Is(it) if it.server().state() == ServerState::Running && !has_run(status, it))
 }
 
 #[derive(Debug, PartialEq)]
