@@ -138,14 +138,9 @@ async fn survives(how: Break, replicas: u16) {
     let life = async {
         stack.apply(&yaml).await;
         let all = "1 floatingips, 1 networks, 1 os-server-groups, 5 ports, 2 security-groups, 2 servers, 1 trunks";
-        let attached = async || {
-            provisioned(&stack).await?;
-            let ports = project.api.list("ports?device_owner=compute:nova").await;
-            anyhow::ensure!(ports.len() == 2, "a server lacks its port: {ports:?}");
-            Ok(())
-        };
-        settles(&stack, &project, all, attached).await;
+        settles(&stack, &project, all, async || provisioned(&stack).await).await;
         assert_eq!(project.api.list("subnets?name=lan-ipv4").await.len(), 1);
+        assert_eq!(project.api.list("ports?device_owner=compute:nova").await.len(), 2, "both servers have their ports");
 
         // A service may be dead just now.
         eventually("all is deleted", async || stack.cli_with_input(&["delete", "-f", "-"], &yaml).await.result()).await;
