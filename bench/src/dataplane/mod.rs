@@ -15,6 +15,8 @@ use self::scene::{Scene, Shape, Way};
 use crate::report::{Target, figure, median, ratio, wanted};
 
 const ROUNDS: usize = 13;
+/// Two proxies are within a few percent of each other, and one round's ratio is off by a tenth.
+const PROXY_ROUNDS: usize = 41;
 const SLICE: Duration = Duration::from_secs(1);
 /// Each way gets 60 s of churn, in turns.
 const CHURN: (usize, Duration) = (12, Duration::from_secs(5));
@@ -25,12 +27,14 @@ pub async fn run(only: Option<&str>) -> Result<()> {
         ("plain", plain),
         ("listeners", Shape { listeners: 1000, ..plain }),
         ("endpoints", Shape { endpoints: 5000, ..plain }),
-        ("proxy", Shape { proxied: true, ..plain }),
     ] {
         if wanted(only, part) {
             println!("-- {part}: {shape:?}");
             compare(&Scene::start(shape).await?).await?;
         }
+    }
+    if wanted(only, "proxy") {
+        proxy(&Scene::start(Shape { proxied: true, ..plain }).await?).await?;
     }
     if wanted(only, "churn") {
         churn(&Scene::start(Shape { endpoints: 4, ..plain }).await?).await?;
@@ -61,63 +65,74 @@ impl Results {
         let rounds = self.of(way, pick).into_iter().zip(self.of(Way::Routing, pick));
         median(&rounds.map(|(ours, routing)| 1e6 * (ours - routing)).collect::<Vec<_>>())
     }
+
+    fn report_added(&self, load: Load, what: &str, pick: fn(&Sample) -> f64, target: Target) {
+        let (name, _) = load.title();
+        for (way, _) in self.0.iter().filter(|(way, _)| *way != Way::Routing) {
+            figure(&format!("{name}: {what} added by {way:?}"), self.added(*way, pick), "µs", Target::None);
+        }
+        let share = self.added(Way::Fairlead, pick) / self.added(Way::HAProxy, pick);
+        figure(&format!("{name}: {what} added, against HAProxy's"), share, "x", target);
+    }
+
+    fn report_rates(&self, load: Load, peer: Way, target: Target) {
+        let (name, unit) = load.title();
+        for (way, _) in &self.0 {
+            figure(&format!("{name}: {way:?}"), median(&self.rates(*way)), unit, Target::None);
+        }
+        figure(&format!("{name}: against {peer:?}"), ratio(&self.rates(Way::Fairlead), &self.rates(peer)), "x", target);
+        if load != Load::Bulk {
+            let failed = self.of(Way::Fairlead, |it| it.failed).iter().sum();
+            figure(&format!("{name}: failed through Fairlead"), failed, "", Target::AtMost(0.0));
+        }
+    }
 }
 
-async fn compare(scene: &Scene) -> Result<()> {
-    let ways = Way::available();
-    let mut results = Load::ALL.map(|_| Results(ways.iter().map(|way| (*way, Vec::new())).collect()));
-    for _ in 0..ROUNDS {
+/// Every load, by each way in turn.
+async fn measure(scene: &Scene, ways: &[Way], rounds: usize) -> Result<impl Iterator<Item = (Load, Results)>> {
+    let mut results = Load::ALL.map(|load| (load, Results(ways.iter().map(|way| (*way, Vec::new())).collect())));
+    for _ in 0..rounds {
         for (index, way) in ways.iter().enumerate() {
             let turn = scene.turn(*way).await?;
-            for (load, results) in Load::ALL.into_iter().zip(&mut results) {
-                let address = if load == Load::Bulk { turn.for_bulk } else { turn.address };
+            for (load, results) in &mut results {
+                let address = if *load == Load::Bulk { turn.for_bulk } else { turn.address };
                 results.0[index].1.push(load.run(&scene.client, address, SLICE).await?);
             }
         }
     }
-    for (load, results) in Load::ALL.into_iter().zip(&results) {
-        report(load, results, scene.shape);
-    }
-    let small = if scene.shape.endpoints * scene.shape.listeners < 100 { Target::AtMost(20.0) } else { Target::None };
-    figure("the active agent, resident", scene.agent_mib().await?, "MiB", small);
-    Ok(())
+    Ok(results.into_iter())
 }
 
-fn report(load: Load, results: &Results, shape: Shape) {
-    let (name, unit) = load.title();
-    let middles = || results.0.iter().map(|(way, _)| *way).filter(|way| *way != Way::Routing);
-    let kernel = |target| if shape.proxied { Target::None } else { target };
-    let added = |what: &str, pick: fn(&Sample) -> f64, target| {
-        for way in middles() {
-            figure(&format!("{name}: {what} added by {way:?}"), results.added(way, pick), "µs", Target::None);
+async fn compare(scene: &Scene) -> Result<()> {
+    for (load, results) in measure(scene, &Way::available(), ROUNDS).await? {
+        match load {
+            Load::RoundTrips => results.report_added(load, "time", |it| 1.0 / it.rate, Target::AtMost(0.2)),
+            Load::Bulk => results.report_rates(load, Way::Routing, Target::AtLeast(0.95)),
+            Load::Requests | Load::Connections => {
+                results.report_rates(load, Way::HAProxy, Target::AtLeast(1.3));
+                let bound = ratio(&results.rates(Way::Routing), &results.rates(Way::HAProxy));
+                figure(&format!("{}: routing itself, against HAProxy", load.title().0), bound, "x", Target::None);
+                results.report_added(load, "CPU", |it| it.cpu, Target::AtMost(0.4));
+            }
         }
-        let share = results.added(Way::Fairlead, pick) / results.added(Way::HAProxy, pick);
-        figure(&format!("{name}: {what} added, against HAProxy's"), share, "x", kernel(target));
-    };
-    if load == Load::RoundTrips {
-        return added("time", |it| 1.0 / it.rate, Target::AtMost(0.2));
     }
-    for (way, _) in &results.0 {
-        figure(&format!("{name}: {way:?}"), median(&results.rates(*way)), unit, Target::None);
+    let small = scene.shape.endpoints * scene.shape.listeners < 100;
+    report_memory(scene, if small { Target::AtMost(20.0) } else { Target::None }).await
+}
+
+/// With PROXY protocol, beside the faster peer alone.
+async fn proxy(scene: &Scene) -> Result<()> {
+    println!("-- proxy: {:?}", scene.shape);
+    for (load, results) in measure(scene, &[Way::HAProxy, Way::Fairlead], PROXY_ROUNDS).await? {
+        let target = if load == Load::RoundTrips { Target::None } else { Target::AtLeast(1.0) };
+        results.report_rates(load, Way::HAProxy, target);
     }
-    let against = |way: Way, target| {
-        let share = ratio(&results.rates(Way::Fairlead), &results.rates(way));
-        figure(&format!("{name}: against {way:?}"), share, "x", target);
-    };
-    if load != Load::Bulk && !shape.proxied {
-        let bound = ratio(&results.rates(Way::Routing), &results.rates(Way::HAProxy));
-        figure(&format!("{name}: routing itself, against HAProxy"), bound, "x", Target::None);
-    }
-    match load {
-        _ if shape.proxied => against(Way::HAProxy, Target::AtLeast(1.0)),
-        Load::Bulk => against(Way::Routing, Target::AtLeast(0.95)),
-        _ => against(Way::HAProxy, Target::AtLeast(1.3)),
-    }
-    if load != Load::Bulk {
-        added("CPU", |it| it.cpu, Target::AtMost(0.4));
-        let failed = results.of(Way::Fairlead, |it| it.failed).iter().sum();
-        figure(&format!("{name}: failed through Fairlead"), failed, "", Target::AtMost(0.0));
-    }
+    report_memory(scene, Target::AtMost(20.0)).await
+}
+
+async fn report_memory(scene: &Scene, target: Target) -> Result<()> {
+    figure("the active agent, resident", scene.agent_mib().await?, "MiB", target);
+    Ok(())
 }
 
 /// New connections without a pause, while an endpoint leaves or comes back twice a second.

@@ -27,6 +27,9 @@ use crate::kernel::links::Indices;
 
 /// An announcement is repeated after this, then ever less often up to the second: any one may be lost.
 const ANNOUNCE: [Duration; 2] = [Duration::from_millis(20), Duration::from_secs(180)];
+/// Three times a busy thread's weight. Linux divides a session's share among the cores by weight, sleepers included,
+/// so with much more this thread would take most of it from the proxy's.
+const NICE: i32 = -5;
 
 /// What the rest of the agent tells the election.
 #[derive(Clone, PartialEq)]
@@ -153,7 +156,7 @@ impl Failover {
 
     fn run(&self, mut election: Election) -> Result<()> {
         // Refused in a user namespace. A late advert costs nothing there either, since peers ask the kernel first.
-        _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -20);
+        _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE);
         let (mut wires, mut wired) = (BTreeMap::new(), Indices::new());
         let (mut announcer, mut told, mut readable) = (Announcer::default(), None, Vec::new());
         let (mut next_tick, mut ticks) = (Instant::now(), 0_u64);

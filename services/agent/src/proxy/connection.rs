@@ -210,7 +210,7 @@ fn dial_next(candidates: &mut Candidates, registry: &Registry, key: usize) -> io
 
 fn dial(target: Target) -> io::Result<Socket> {
     let socket = kernel::socket_towards(target)?;
-    socket.set_tcp_nodelay(true)?;
+    super::send_at_once(&socket)?;
     // The header follows at once, and carries the handshake's last ACK.
     socket.set_tcp_quickack(false)?;
     match socket.connect(&target.address.into()) {

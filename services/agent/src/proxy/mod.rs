@@ -80,12 +80,20 @@ fn bind(address: SocketAddr) -> io::Result<Socket> {
     socket.set_reuse_port(true)?;
     socket.set_freebind_v4(true)?;
     // Accepted sockets inherit it.
-    socket.set_tcp_nodelay(true)?;
+    send_at_once(&socket)?;
     socket.bind(&address.into())?;
     socket.listen(i32::MAX)?;
     // And this, which listening resets.
     socket.set_tcp_quickack(false)?;
     Ok(socket)
+}
+
+/// Neither Nagle's algorithm nor pacing holds a packet back. Where BBR is the default, it sets a timer for nearly every
+/// packet of a stream, which costs a virtual machine a tenth of its rate.
+fn send_at_once(socket: &Socket) -> io::Result<()> {
+    // A kernel without it keeps its default.
+    _ = socket.set_tcp_congestion(b"cubic");
+    socket.set_tcp_nodelay(true)
 }
 
 pub fn header(version: ProxyVersion, from: SocketAddr, to: SocketAddr) -> Vec<u8> {

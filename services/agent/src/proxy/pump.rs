@@ -17,6 +17,11 @@ const BUFFER_BYTES: usize = 16 << 10;
 /// Less than this is cheaper to copy.
 const SMALL_BYTES: usize = 4 << 10;
 const PIPE_BYTES: usize = 1 << 20;
+/// The largest packet that TCP hands to a link, which cuts it into segments: 64 KiB, less the room kept for headers.
+const PACKET_BYTES: usize = 65_215;
+/// The kernel sends from 16 of a pipe's buffers at a time, and then lets a half-full packet go. So many packets fit
+/// those, and a write of just that much makes only full ones.
+const PORTION_PACKETS: usize = 5;
 /// For each worker. What a slow reader leaves in a pipe is outside TCP's limits on memory, so further streams are copied.
 const MAX_PIPES: usize = 32;
 /// After this many reads, the other connections have their turn.
@@ -30,6 +35,8 @@ pub struct Scratch {
     pipes: Vec<Pipe>,
     /// Every pipe, lent or not, holds a reference.
     tally: Arc<()>,
+    /// A stream had a whole portion waiting, which shows that the worker is under load.
+    pub flooded: bool,
 }
 
 struct Pipe {
@@ -47,6 +54,8 @@ pub struct End {
     eventful: bool,
     /// Its FIN has come, so the last bytes can share a packet with ours.
     closing: bool,
+    /// The most that one splice writes to it. None until it gets a stream.
+    portion: Option<usize>,
 }
 
 /// One direction of a connection.
@@ -70,7 +79,7 @@ enum Held {
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { buffer: vec![0; BUFFER_BYTES], pipes: Vec::new(), tally: Arc::default() }
+        Self { buffer: vec![0; BUFFER_BYTES], pipes: Vec::new(), tally: Arc::default(), flooded: false }
     }
 
     fn take_pipe(&mut self) -> Option<Pipe> {
@@ -86,7 +95,7 @@ impl Scratch {
 
 impl End {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, readable: false, writable: true, eventful: false, closing: false }
+        Self { socket, readable: false, writable: true, eventful: false, closing: false, portion: None }
     }
 
     pub fn note(&mut self, event: &Event) {
@@ -100,6 +109,13 @@ impl End {
     pub fn first_bytes<'a>(&mut self, scratch: &'a mut Scratch) -> io::Result<&'a [u8]> {
         let length = self.receive(&mut scratch.buffer)?;
         Ok(&scratch.buffer[..length.unwrap_or(0)])
+    }
+
+    fn portion(&mut self) -> usize {
+        *self.portion.get_or_insert_with(|| {
+            let segment = self.socket.tcp_mss().map_or(1, |bytes| bytes as usize).clamp(1, PACKET_BYTES);
+            PORTION_PACKETS * (PACKET_BYTES - PACKET_BYTES % segment)
+        })
     }
 
     /// None if nothing has come.
@@ -124,7 +140,7 @@ impl Pump {
                 return Ok(false);
             }
             match self.streaming.then(|| scratch.take_pipe()).flatten() {
-                Some(pipe) => self.fill(pipe, from)?,
+                Some(pipe) => scratch.flooded |= self.fill(pipe, from, to.portion())? >= to.portion(),
                 None => self.copy(from, scratch)?,
             }
         }
@@ -158,21 +174,24 @@ impl Pump {
         Ok(())
     }
 
-    fn fill(&mut self, pipe: Pipe, from: &mut End) -> io::Result<()> {
-        let length = unless_blocked(splice(&from.socket, None, &pipe.inlet, None, PIPE_BYTES, SPLICE))?;
+    /// Reads whole portions if that much has come, and returns the bytes read.
+    fn fill(&mut self, pipe: Pipe, from: &mut End, portion: usize) -> io::Result<usize> {
+        let most = PIPE_BYTES - PIPE_BYTES % portion;
+        let length = unless_blocked(splice(&from.socket, None, &pipe.inlet, None, most, SPLICE))?;
         self.held = Held::Piped(pipe, length.unwrap_or(0));
         match length {
             None if !from.eventful => from.readable = false,
             // Splicing also stops at the end and at urgent data, which a plain read tells apart.
             _ => self.streaming = length.is_some_and(|length| length >= SMALL_BYTES),
         }
-        Ok(())
+        Ok(length.unwrap_or(0))
     }
 
     /// Returns whether nothing is held any more.
     fn flush(&mut self, to: &mut End, scratch: &mut Scratch) -> io::Result<bool> {
         while let (Held::Piped(pipe, left @ 1..), true) = (&mut self.held, to.writable) {
-            let sent = unless_blocked(splice(&pipe.outlet, None, &to.socket, None, *left, SPLICE))?;
+            let most = to.portion().min(*left);
+            let sent = unless_blocked(splice(&pipe.outlet, None, &to.socket, None, most, SPLICE))?;
             (to.writable, *left) = (sent.is_some(), *left - sent.unwrap_or(0));
         }
         match std::mem::take(&mut self.held) {

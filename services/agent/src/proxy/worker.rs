@@ -99,7 +99,8 @@ impl Loop {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 polled => polled?,
             }
-            self.note_load(events.iter().nth(CROWD - 1).is_some());
+            let flooded = std::mem::take(&mut self.scratch.flooded);
+            self.note_load(flooded || events.iter().nth(CROWD - 1).is_some());
             for event in &events {
                 let key = key_of(event.token());
                 match self.entries.get_mut(key) {
