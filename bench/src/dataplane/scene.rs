@@ -160,7 +160,12 @@ impl Scene {
 
     pub async fn turn(&self, way: Way) -> Result<Turn> {
         let balancer = self.stack.client.get::<LoadBalancer>("web").await?.context("the balancer is gone")?;
-        balancer.status.machines.iter().for_each(|it| self.stack.machine(&it.name).freeze_agent(way != Way::Fairlead));
+        let machines: Vec<_> = balancer.status.machines.iter().map(|it| self.stack.machine(&it.name)).collect();
+        machines.iter().for_each(|machine| machine.freeze_agent(way != Way::Fairlead));
+        // When an address goes, the kernel may sweep its connection table. A lease must not run out in another's load.
+        for machine in machines.iter().filter(|_| way != Way::Fairlead) {
+            machine.output("ip", &["-4", "address", "flush", "dynamic"]).await?;
+        }
         let (folder, at_proxy) = (self.stack.scratch(), (PROXY_ADDRESS, self.frontend().port()).into());
         let (address, command) = match way {
             Way::Routing => (self.shape.endpoints().next().context("there are no endpoints")?.0, None),
