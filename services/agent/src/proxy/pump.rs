@@ -112,10 +112,7 @@ impl End {
     }
 
     fn portion(&mut self) -> usize {
-        *self.portion.get_or_insert_with(|| {
-            let segment = self.socket.tcp_mss().map_or(1, |bytes| bytes as usize).clamp(1, PACKET_BYTES);
-            PORTION_PACKETS * (PACKET_BYTES - PACKET_BYTES % segment)
-        })
+        *self.portion.get_or_insert_with(|| portion_for(self.socket.tcp_mss().unwrap_or(0) as usize))
     }
 
     /// None if nothing has come.
@@ -202,9 +199,26 @@ impl Pump {
     }
 }
 
+/// A packet holds whole segments.
+fn portion_for(segment_bytes: usize) -> usize {
+    PORTION_PACKETS * (PACKET_BYTES - PACKET_BYTES % segment_bytes.clamp(1, PACKET_BYTES))
+}
+
 fn unless_blocked<T>(outcome: rustix::io::Result<T>) -> io::Result<Option<T>> {
     match outcome {
         Err(Errno::AGAIN) => Ok(None),
         outcome => Ok(Some(outcome?)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_portion_is_full_packets_and_fits_a_pipe() {
+        // The segments of an MTU of 1,500 and of 9,000.
+        assert_eq!([1448, 8948].map(portion_for), [5 * 65_160, 5 * 62_636]);
+        assert!((0..=65_535).map(portion_for).all(|portion| (SMALL_BYTES..=PIPE_BYTES).contains(&portion)));
     }
 }
