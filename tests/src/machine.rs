@@ -121,6 +121,21 @@ impl HostMachine {
     }
 
     /// The pid of its init. Its private /run is under `/proc/PID/root`.
+    /// The kernel's connection table, a line for each flow.
+    pub fn flows(&self) -> String {
+        std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", self.pid())).expect("the machine runs")
+    }
+
+    /// Waits until the rules of a balancer's machine use the connection table, or until none does.
+    pub async fn until_tracking(&self, wanted: bool) {
+        crate::eventually("tracking is as wanted", async || {
+            let rules = self.output("nft", &["list ruleset"]).await?;
+            anyhow::ensure!(rules.matches("chain admit").count() == 1 && rules.contains("\tct ") == wanted, "{rules}");
+            Ok(())
+        })
+        .await;
+    }
+
     pub fn pid(&self) -> u32 {
         self.sandbox.init().expect("the machine runs").pid()
     }

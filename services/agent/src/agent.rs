@@ -3,6 +3,7 @@
 //! An agent that starts or stops changes nothing that traffic would notice. It leaves the kernel
 //! as it finds it until the endpoints have been checked, and undoes nothing when it ends.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +15,13 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use crate::config::{Config, Group, Listener, Tag};
 use crate::control::Control;
 use crate::decision::Decision;
-use crate::failover::Failover;
+use crate::failover::{Failover, Standing};
 use crate::flows::Flows;
 use crate::health::{Health, Verdict};
 use crate::kernel::links::{Indices, LEASE_SECONDS, Links};
 use crate::kernel::settings;
 use crate::proxy::Proxy;
-use crate::rules::{Circumstances, Counters, Rules};
+use crate::rules::{Circumstances, Counters, Rules, Tracking};
 use crate::{publish, report, status};
 
 /// How often counters are reported, and the kernel is looked at for drift.
@@ -37,6 +38,7 @@ struct Agent<'a> {
     control: &'a Control,
     links: Mutex<Links>,
     rules: Rules,
+    proxy: RefCell<Proxy>,
     health: Health,
     failover: Arc<Failover>,
     flows: Flows,
@@ -81,6 +83,7 @@ impl<'a> Agent<'a> {
             control,
             links: links.into(),
             rules: Rules::open()?,
+            proxy: RefCell::default(),
             health: Health::default(),
             flows: Flows::start(&failover)?,
             failover,
@@ -102,21 +105,23 @@ impl<'a> Agent<'a> {
     async fn enforce(&self) -> Result<()> {
         let (mut configs, mut verdicts) = (self.control.configs(), self.health.changes());
         let (mut census, mut standing) = (self.flows.census(), self.failover.changes());
-        let (mut proxy, mut followed) = (Proxy::default(), None);
+        let mut followed = None;
         loop {
             let config = configs.borrow_and_update().clone().expect("the agent starts with one");
             if followed.replace(config.clone()).is_none_or(|before| !Arc::ptr_eq(&before, &config)) {
                 self.health.follow(&config);
                 if self.in_force.borrow().is_none() && self.failover.standing().active {
                     // The kernel goes on with the last agent's verdicts. The proxy has none, and tries every endpoint.
-                    _ = proxy.open(&Decision::new(config.clone(), |_, _| Verdict::Healthy(None), None));
+                    let hopeful = Decision::new(config.clone(), |_, _| Verdict::Healthy(None), None);
+                    _ = self.proxy.borrow_mut().open(&hopeful);
                     self.health.known().await;
                 }
                 _ = timeout(FIRST_CHECKS, self.health.known()).await;
             }
             verdicts.mark_unchanged();
-            let (full, settled) = (census.borrow_and_update().full.clone(), standing.borrow_and_update().settled);
-            let outcome = self.apply(config, &Circumstances { full: &full, settled }, &mut proxy).await;
+            let (full, now) = (census.borrow_and_update().full.clone(), standing.borrow_and_update().clone());
+            let tracking = if is_steady(&now) && config.needs_only_the_proxy() { Tracking::Off } else { Tracking::On };
+            let outcome = self.apply(config, Circumstances { full: &full, settled: now.settled, tracking }).await;
             let failure = outcome.err().map(|error| format!("{error:#}"));
             if let Some(failure) = &failure {
                 tracing::error!("cannot apply the configuration: {failure}");
@@ -126,14 +131,17 @@ impl<'a> Agent<'a> {
                 changed = configs.changed() => changed?,
                 changed = verdicts.changed() => changed?,
                 changed = census.wait_for(|census| census.full != full) => drop(changed?),
-                changed = standing.wait_for(|standing| standing.settled != settled) => drop(changed?),
+                changed = standing.wait_for(|it| it.settled != now.settled || is_steady(it) != is_steady(&now)) => {
+                    drop(changed?);
+                }
                 () = self.drift.notified() => {}
                 () = sleep(RETRY), if failure.is_some() => {}
+                () = sleep(AUDIT), if tracking == Tracking::Off && !self.flows.is_blind() => {}
             }
         }
     }
 
-    async fn apply(&self, config: Arc<Config>, circumstances: &Circumstances<'_>, proxy: &mut Proxy) -> Result<()> {
+    async fn apply(&self, config: Arc<Config>, circumstances: Circumstances<'_>) -> Result<()> {
         let (group, before) = (config.group.clone(), self.in_force.borrow().clone());
         let verdict = |listener: &Listener, target| self.health.verdict(target, listener.check.as_ref());
         let decision = Arc::new(Decision::new(config, verdict, before.as_deref()));
@@ -143,9 +151,9 @@ impl<'a> Agent<'a> {
         let indices = if rewired { connect(&*self.links.lock().await, &group).await? } else { known.indices };
 
         self.flows.judge_by(decision.clone());
-        proxy.open(&decision)?;
-        self.rules.apply(&decision, circumstances, indices[&Tag::DEFAULT]).await?;
-        proxy.close_unused(&decision)?;
+        self.proxy.borrow_mut().open(&decision)?;
+        self.load_rules(&decision, circumstances, indices[&Tag::DEFAULT]).await?;
+        self.proxy.borrow_mut().close_unused(&decision)?;
         let regrouped = group != known.group;
         self.failover.update(|situation| {
             (situation.group, situation.indices) = (group, indices);
@@ -160,6 +168,22 @@ impl<'a> Agent<'a> {
         }
         self.in_force.send_replace(Some(decision));
         Ok(())
+    }
+
+    /// Tracking stops only after the last translated flow, and starts again without harm to the proxy's connections.
+    async fn load_rules(&self, decision: &Decision, wanted: Circumstances<'_>, front: u32) -> Result<()> {
+        let load = async |tracking| self.rules.apply(decision, &Circumstances { tracking, ..wanted }, front).await;
+        if wanted.tracking == Tracking::On && self.flows.is_blind() {
+            load(Tracking::Starting).await?;
+            self.flows.adopt(decision.config.clone()).await;
+        }
+        if !self.flows.is_blind() {
+            load(Tracking::On).await?;
+            if wanted.tracking == Tracking::Off {
+                self.flows.look_away().await;
+            }
+        }
+        if self.flows.is_blind() { load(Tracking::Off).await } else { Ok(()) }
     }
 
     /// Keeps the addresses where the election says, and their lease from running out.
@@ -189,8 +213,9 @@ impl<'a> Agent<'a> {
         let mut standing = self.failover.changes();
         loop {
             let successor = standing.wait_for(|it| it.successor.is_some()).await?.successor.clone().unwrap_or_default();
-            // The first copy does the bulk of the work, to keep the hold short.
-            if self.flows.flush(&successor).await
+            // Draining takes the connection table. The first copy does the bulk of the work, to keep the hold short.
+            if timeout(RETRY, self.flows.regain_sight()).await.is_ok()
+                && self.flows.flush(&successor).await
                 && let Ok(hold) = self.rules.hold().await
             {
                 sleep(HANDSHAKES).await;
@@ -216,7 +241,7 @@ impl<'a> Agent<'a> {
         loop {
             if audit <= Instant::now() {
                 audit = Instant::now() + AUDIT;
-                counters = self.rules.counters().unwrap_or(counters);
+                counters = self.counters().unwrap_or(counters);
                 if self.in_force.borrow().is_some() && self.rules.audit() {
                     self.drift.notify_one();
                 }
@@ -236,6 +261,12 @@ impl<'a> Agent<'a> {
                 () = sleep_until(audit) => {}
             }
         }
+    }
+
+    fn counters(&self) -> std::io::Result<Counters> {
+        let mut counters = self.rules.counters()?;
+        self.proxy.borrow().count(&mut counters);
+        Ok(counters)
     }
 
     fn compose(&self, decision: Option<&Decision>, counters: &Counters) -> AgentReport {
@@ -262,11 +293,17 @@ impl<'a> Agent<'a> {
 
     fn describe(&self, mut text: String) -> String {
         let decision = self.in_force.borrow().clone();
-        let report = self.compose(decision.as_deref(), &self.rules.counters().unwrap_or_default());
+        let report = self.compose(decision.as_deref(), &self.counters().unwrap_or_default());
         let config = decision.map(|decision| decision.config.clone()).or(self.control.configs().borrow().clone());
+        text += if self.flows.is_blind() { "Tracking:       off\n" } else { "Tracking:       on\n" };
         _ = config.map(|config| status::describe(&mut text, &config, &self.failover.standing(), &report));
         text
     }
+}
+
+/// No other machine has connections, and this one is not about to hand over.
+fn is_steady(standing: &Standing) -> bool {
+    standing.settled && standing.successor.is_none()
 }
 
 async fn connect(links: &Links, group: &Group) -> Result<Indices> {

@@ -155,6 +155,20 @@ pub struct Check {
 }
 
 impl Config {
+    /// Never less than a listener's default.
+    pub fn longest_idle_seconds(&self, protocol: Protocol) -> u32 {
+        let least = if protocol == Protocol::Tcp { 3600 } else { 60 };
+        self.listeners().filter(|it| it.protocol == protocol).map(|it| it.idle_seconds).fold(least, u32::max)
+    }
+
+    /// Whether the proxy does all that is asked. Translation, limits, neighbours' fair parts and the ending of flows
+    /// from outside a source range all take the kernel's connection table.
+    pub fn needs_only_the_proxy(&self) -> bool {
+        let [balancer] = &self.balancers[..] else { return false };
+        let unguarded = balancer.ranges.is_empty() && balancer.max_connections.is_none();
+        unguarded && balancer.listeners.iter().all(|listener| listener.proxy.is_some())
+    }
+
     pub fn parse(config: &AgentConfig) -> Result<Self> {
         let mut interfaces = parse_interfaces(&config.interfaces)?;
         ensure!(!interfaces.is_empty(), "no interface is listed");

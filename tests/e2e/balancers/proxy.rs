@@ -32,7 +32,35 @@ impl Path {
             "listeners: [{{port: 1, targetPort: 9000, proxyProtocol: v2, {more}}}], healthCheck: {{port: 8080}},
              endpoints: [{{address: {WEB_1}}}, {{address: {WEB_2}}}]"
         );
-        Self { web: serve(&stack, "web", &spec).await, stack, client, backend }
+        let path = Self { web: serve(&stack, "web", &spec).await, stack, client, backend };
+        path.machine().until_tracking(false).await;
+        path
+    }
+
+    fn machine(&self) -> HostMachine {
+        self.stack.machine(active(&self.web))
+    }
+
+    /// Applies the first spec with this change, and waits until it is in force.
+    async fn edit(&self, edit: impl FnOnce(&mut LoadBalancerSpec)) {
+        let mut spec = self.web.spec.clone();
+        edit(&mut spec);
+        self.stack.client.apply(LoadBalancer::new("web", spec)).await.unwrap();
+        self.stack.ready::<LoadBalancer>("web").await;
+    }
+
+    /// Waits until the connection table has this many open flows of port 1.
+    async fn until_open_flows(&self, count: usize) {
+        eventually("the table has the open flows", async || {
+            let table = self.machine().flows();
+            let open = |flow: &&str| !flow.contains(" TIME_WAIT ") && !flow.contains(" CLOSE ");
+            anyhow::ensure!(
+                table.lines().filter(open).filter(|it| it.contains("dport=1 ")).count() == count,
+                "{table}"
+            );
+            Ok(())
+        })
+        .await;
     }
 
     /// The client's end and the server's, past the header.
@@ -108,7 +136,7 @@ async fn every_byte_and_every_ending_is_passed_on() {
 
     // An upload is refused, and the proxy fails to pass on more of it before it has passed on the refusal.
     let ([mut client, mut server], mut upload) = (path.open().await, vec![0; 48 << 10]);
-    let (machine, mut refusal) = (path.stack.machine(active(&path.web)), [0; 3]);
+    let (machine, mut refusal) = (path.machine(), [0; 3]);
     machine.freeze_agent(true);
     client.write_all(&upload).await.unwrap();
     machine.freeze_agent(false);
@@ -131,8 +159,8 @@ async fn every_byte_and_every_ending_is_passed_on() {
     within_patience(server.read_exact(&mut received)).await.unwrap();
     assert_eq!(&received, b"beforeafter");
 
-    let table = std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", machine.pid())).unwrap();
-    assert!(table.contains("dport=1 ") && !table.contains("dport=9000 "), "only the client's leg is tracked: {table}");
+    let table = machine.flows();
+    assert!(!table.contains("dport=1 ") && !table.contains("dport=9000 "), "neither leg is tracked: {table}");
     path.stack.assert_clean().await;
 }
 
@@ -143,7 +171,7 @@ async fn many_connections_that_speak_at_once_each_get_their_own_bytes() {
         pairs.push(path.open().await);
     }
     let message = |number: usize| format!("{number} ").repeat(1 + number).into_bytes();
-    let machine = path.stack.machine(active(&path.web));
+    let machine = path.machine();
     machine.freeze_agent(true);
     // Every tenth loses its server, so that some sends fail among those that work.
     let broken: Vec<_> = (0..20).map(|number| pairs.remove(number * 9)).collect();
@@ -172,7 +200,7 @@ async fn under_load_a_client_that_waits_for_a_greeting_is_served_among_those_tha
     for _ in 0..100 {
         crowd.push(path.open().await);
     }
-    let machine = path.stack.machine(active(&path.web));
+    let machine = path.machine();
     machine.freeze_agent(true);
     for end in crowd.as_flattened_mut() {
         end.write_all(b"noise").await.unwrap();
@@ -200,22 +228,87 @@ async fn under_load_a_client_that_waits_for_a_greeting_is_served_among_those_tha
 async fn a_limit_and_a_narrower_source_range_reach_connections_that_are_open() {
     let path = Path::new("").await;
     let _ends = path.open().await;
-    let edit = async |edit: &dyn Fn(&mut LoadBalancerSpec)| {
-        let mut spec = path.web.spec.clone();
-        edit(&mut spec);
-        path.stack.client.apply(LoadBalancer::new("web", spec)).await.unwrap();
-    };
-    edit(&|spec| spec.max_connections = 1).await;
+    path.edit(|spec| spec.max_connections = 1).await;
     let degraded = path.stack.wait_for::<LoadBalancer>("web", "Degraded").await.condition("Degraded").cloned();
     assert_eq!(degraded.unwrap().reason, "ConnectionLimit");
+    let table = path.machine().flows();
+    assert!(table.contains("dport=1 ") && !table.contains("dport=9000 "), "only the client's leg is tracked: {table}");
 
-    edit(&|spec| spec.source_ranges = vec!["198.18.9.0/24".to_owned()]).await;
-    let table = format!("/proc/{}/net/nf_conntrack", path.stack.machine(active(&path.web)).pid());
-    eventually("the flow is gone", async || {
-        anyhow::ensure!(!std::fs::read_to_string(&table)?.contains("dport=1 "));
-        Ok(())
+    path.edit(|_| {}).await;
+    path.machine().until_tracking(false).await;
+    path.edit(|spec| spec.source_ranges = vec!["198.18.9.0/24".to_owned()]).await;
+    path.machine().until_tracking(true).await;
+    path.until_open_flows(0).await;
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn connections_in_every_state_outlive_the_start_and_the_end_of_tracking() {
+    let (path, tail) = (Path::new("").await, vec![7; 300_000]);
+    let [mut idle, mut half_closed, mut unread] = [path.open().await, path.open().await, path.open().await];
+    for [client, server] in [&mut half_closed, &mut unread] {
+        client.shutdown().await.unwrap();
+        assert_eq!(rest_of(server).await.unwrap(), b"");
+    }
+    // The proxy is done with this one, and the kernel still holds what the client has no room for.
+    unread[1].write_all(&tail).await.and(unread[1].shutdown().await).unwrap();
+
+    for last in [false, true] {
+        // This one closes unseen, and leaves its entry behind.
+        let brief = if last { None } else { Some(path.open().await) };
+        path.edit(|spec| spec.max_connections = 5000).await;
+        path.machine().until_tracking(true).await;
+        path.until_open_flows(3 + brief.iter().count()).await;
+        idle[0].write_u8(1).await.unwrap();
+        assert_eq!(within_patience(idle[1].read_u8()).await.unwrap(), 1);
+        if !last {
+            path.edit(|_| {}).await;
+            path.machine().until_tracking(false).await;
+        }
+    }
+    assert!(rest_of(&mut unread[0]).await == Ok(tail));
+    half_closed[1].write_all(b"late").await.and(half_closed[1].shutdown().await).unwrap();
+    assert_eq!(rest_of(&mut half_closed[0]).await.unwrap(), b"late");
+    path.until_open_flows(1).await;
+    drop(idle);
+    path.until_open_flows(0).await;
+
+    let counts = |it: &LoadBalancer| it.status.listeners.first().map(|it| (it.connections, it.bytes_in, it.bytes_out));
+    path.stack.wait_until("web", "all is counted", |it| counts(it) == Some((4, 2, 300_004))).await;
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn a_translated_connection_keeps_tracking_on_until_it_ends() {
+    let path = Path::new("").await;
+    path.edit(|spec| {
+        spec.listeners[0].proxy_protocol.clear();
+        spec.endpoints.truncate(1);
     })
     .await;
+    let mut client = path.client.connect(at(&path.web, 1)).await.unwrap();
+    let mut server = within_patience(path.backend.accept()).await.unwrap().0;
+
+    path.edit(|_| {}).await;
+    let _proxied = path.open().await;
+    path.machine().until_tracking(true).await;
+    client.write_all(b"still here").await.and(client.shutdown().await).unwrap();
+    assert_eq!(rest_of(&mut server).await.unwrap(), b"still here");
+    drop(server);
+    path.machine().until_tracking(false).await;
+    path.stack.assert_clean().await;
+}
+
+#[tokio::test]
+async fn without_tracking_a_listener_with_no_endpoint_refuses_at_once() {
+    let path = Path::new("").await;
+    let mut spec = path.web.spec.clone();
+    spec.endpoints.clear();
+    path.stack.client.apply(LoadBalancer::new("web", spec)).await.unwrap();
+    path.stack.wait_for::<LoadBalancer>("web", "Serving").await;
+    path.machine().until_tracking(false).await;
+    let outcome = within_patience(path.client.connect(at(&path.web, 1))).await;
+    assert_eq!(outcome.map(drop).map_err(|error| error.kind()), Err(ErrorKind::ConnectionRefused));
     path.stack.assert_clean().await;
 }
 
@@ -234,7 +327,7 @@ async fn a_connection_goes_on_when_its_listener_stops_proxying_and_ends_when_idl
     };
     let meanwhile = async {
         serve(&path.stack, "web", &web(&[WEB_1]).replace("port: 80,", "port: 1,")).await;
-        let machine = path.stack.machine(active(&path.web));
+        let machine = path.machine();
         eventually("the proxy's sockets are closed", async || {
             let listening = machine.output("ss", &["-Hltn", "sport = 1"]).await?;
             anyhow::ensure!(listening.is_empty(), "{listening}");

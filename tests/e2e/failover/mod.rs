@@ -77,7 +77,7 @@ impl Scene {
         let traffic = Traffic::start(&self.client, &group.addresses, &Shape::LASTING).await;
         for machine in &group.machines {
             eventually("the flows are copied", async || {
-                let table = machine.enter(|| std::fs::read_to_string("/proc/thread-self/net/nf_conntrack"))?;
+                let table = machine.flows();
                 let alive = table.lines().filter(|it| it.contains(" udp ") || it.contains(" ESTABLISHED "));
                 let flows = alive.filter(|flow| flow.contains("dport=80 ")).count();
                 ensure!(flows == group.addresses.len() * Shape::LASTING.len(), "{table}");

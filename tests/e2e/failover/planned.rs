@@ -72,6 +72,43 @@ async fn proxied_connections_drain_on_the_machine_that_is_replaced() {
 }
 
 #[tokio::test]
+async fn connections_that_no_table_tracked_outlive_a_failover_and_drain() {
+    let scene = Scene::start().await;
+    let spec = format!(
+        "{{defaultNetwork: {{network: front}}, additionalNetworks: [{{network: back}}], \
+        machineSelector: {{network: back}}, listeners: [{{port: 81, targetPort: {PORT}, proxyProtocol: v1}}]}}"
+    );
+    scene.stack.apply(&manifest("LoadBalancer", "web", &spec)).await;
+    let group = scene.group_of(2, &[]).await;
+    let (frontends, shapes) = (proxied(&group), [Shape::Requests, Shape::Download]);
+
+    // A new agent takes over from rules that track nothing.
+    let first = group.settled().await;
+    group.machines[first].until_tracking(false).await;
+    group.machines[first].kill_agent();
+    group.machines[first].until_tracking(true).await;
+    let first = group.settled().await;
+    let churn = Traffic::start(&scene.client, &frontends, &[Shape::Connections]).await;
+
+    group.machines[first].until_tracking(false).await;
+    let lasting = Traffic::start(&scene.client, &frontends, &shapes).await;
+    scene.stack.cli(&["failover", "web"]).await.ok();
+    let second = group.settled().await;
+    assert_ne!(second, first);
+    lasting.goes_on_for(350).await;
+    drop(lasting);
+
+    group.machines[second].until_tracking(false).await;
+    let lasting = Traffic::start(&scene.client, &frontends, &shapes).await;
+    scene.stack.cli(&["replace", &group.names[second]]).await.ok();
+    is_draining(&scene, &group, second, &lasting).await;
+    drop(lasting);
+    scene.group_of(2, &group.names[second..=second]).await;
+    churn.goes_on().await;
+    scene.stack.assert_clean().await;
+}
+
+#[tokio::test]
 async fn a_move_to_another_network_fails_no_request_and_drains_the_old_one() {
     let scene = Scene::start().await;
     let group = scene.serve(2).await;

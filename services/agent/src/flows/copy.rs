@@ -161,7 +161,7 @@ fn follow(mut stream: &TcpStream, peer: &str, failover: &Failover) -> Result<std
                 if obeyed {
                     table.make_room(flow.key, translation)?;
                 }
-                table.insert(&flow, translation, lifetime(&flow))?;
+                table.insert(&flow, lifetime(&flow))?;
                 snapshot.as_mut().map(|snapshot| snapshot.insert(flow.key));
             }
             REMOVE if obeyed => table.delete(Key::parse(&body).context("a flow is malformed")?)?,

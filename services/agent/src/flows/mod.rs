@@ -3,6 +3,7 @@
 //!
 //! Following the kernel's events instead would more than double the cost of a short connection.
 
+mod adoption;
 mod census;
 mod copy;
 mod relay;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use adoption::Adoption;
 use anyhow::Result;
 use arc_swap::ArcSwapOption;
 pub use census::Census;
@@ -19,7 +21,7 @@ use census::Tally;
 use copy::Links;
 use tokio::sync::{oneshot, watch};
 
-use crate::config::{FrontendPort, Protocol};
+use crate::config::{Config, FrontendPort, Protocol};
 use crate::decision::Decision;
 use crate::failover::{Failover, Standing};
 use crate::kernel::conntrack::{Conntrack, Flow, Key, Translation};
@@ -34,28 +36,35 @@ enum Request {
     Walk,
     /// Answered with whether this peer now has every flow.
     Flush(String, oneshot::Sender<bool>),
+    LookAway(oneshot::Sender<()>),
+    Adopt(Arc<Config>, oneshot::Sender<()>),
 }
 
 pub struct Flows {
     requests: mpsc::Sender<Request>,
     decision: Arc<ArcSwapOption<Decision>>,
     census: watch::Sender<Census>,
+    /// The table may lack connections of the proxy.
+    blind: watch::Sender<bool>,
 }
 
 impl Flows {
     pub fn start(failover: &Arc<Failover>) -> Result<Self> {
-        let (requests, inbox) = mpsc::channel();
-        let flows = Self { requests, decision: Arc::default(), census: watch::Sender::default() };
+        let ((requests, inbox), rules) = (mpsc::channel(), Rules::open()?);
+        let blind = watch::Sender::new(rules.are_bare());
+        let flows = Self { requests, decision: Arc::default(), census: watch::Sender::default(), blind };
         let walker = Walker {
             failover: failover.clone(),
             decision: flows.decision.clone(),
             census: flows.census.clone(),
+            blind: flows.blind.clone(),
+            adoption: Adoption::default(),
             table: Conntrack::open()?,
             links: Links::default(),
             copied: HashMap::new(),
             born: Instant::now(),
             walks: 0,
-            rules: Rules::open()?,
+            rules,
             idle_at: None,
         };
         crate::spawn_vital("flows", move || walker.run(&inbox))?;
@@ -75,9 +84,31 @@ impl Flows {
 
     /// Returns whether `peer` has confirmed that it has every flow.
     pub async fn flush(&self, peer: &str) -> bool {
-        let (reply, confirmed) = oneshot::channel();
-        _ = self.requests.send(Request::Flush(peer.to_owned(), reply));
-        confirmed.await.unwrap_or(false)
+        self.ask(|reply| Request::Flush(peer.to_owned(), reply)).await.unwrap_or(false)
+    }
+
+    /// Stops relying on the table, unless it has a translated flow. Call it once the rules admit no new one.
+    pub async fn look_away(&self) {
+        self.ask(Request::LookAway).await;
+    }
+
+    /// Completes the table, and relies on it again. Call it once the rules track new connections.
+    pub async fn adopt(&self, config: Arc<Config>) {
+        self.ask(|reply| Request::Adopt(config, reply)).await;
+    }
+
+    pub fn is_blind(&self) -> bool {
+        *self.blind.borrow()
+    }
+
+    pub async fn regain_sight(&self) {
+        _ = self.blind.subscribe().wait_for(|blind| !blind).await;
+    }
+
+    async fn ask<T>(&self, request: impl FnOnce(oneshot::Sender<T>) -> Request) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        _ = self.requests.send(request(reply));
+        answer.await.ok()
     }
 
     pub fn census(&self) -> watch::Receiver<Census> {
@@ -89,6 +120,8 @@ struct Walker {
     failover: Arc<Failover>,
     decision: Arc<ArcSwapOption<Decision>>,
     census: watch::Sender<Census>,
+    blind: watch::Sender<bool>,
+    adoption: Adoption,
     table: Conntrack,
     links: Links,
     /// What the peers have.
@@ -119,10 +152,16 @@ impl Walker {
                 first => first.ok(),
             };
             let asked = first.is_some();
-            let flush = first.into_iter().chain(inbox.try_iter()).fold(None, |flush, request| match request {
-                Request::Flush(peer, reply) => Some((peer, reply)),
-                Request::Walk => flush,
-            });
+            let mut flush = None;
+            for request in first.into_iter().chain(inbox.try_iter()) {
+                match request {
+                    Request::Walk => {}
+                    Request::Flush(peer, reply) => flush = Some((peer, reply)),
+                    Request::LookAway(reply) => self.look_away().map(|()| _ = reply.send(()))?,
+                    Request::Adopt(config, reply) => self.adopt(&config).map(|()| _ = reply.send(()))?,
+                }
+            }
+            self.adoption.review(&mut self.table)?;
             let (started, standing) = (Instant::now(), self.failover.standing());
             next = started + PERIOD;
             if standing.active && !was_active {
@@ -150,6 +189,22 @@ impl Walker {
             }
             was_active = standing.active;
         }
+    }
+
+    fn look_away(&mut self) -> Result<()> {
+        let mut translating = false;
+        self.table.each(|flow, _| translating |= flow.translation.is_some() && !flow.is_closed())?;
+        if !translating {
+            self.adoption = Adoption::default();
+            self.blind.send_replace(true);
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self, config: &Config) -> Result<()> {
+        self.adoption.adopt(&mut self.table, config)?;
+        self.blind.send_replace(false);
+        Ok(())
     }
 
     /// The bytes that have passed the listeners that need walks.
@@ -206,7 +261,7 @@ impl Walker {
 
     /// Notices the end of the last connection that only this machine can carry.
     fn drain(&mut self, standing: &Standing) -> Result<()> {
-        if self.failover.situation().carrying {
+        if self.failover.situation().carrying && !*self.blind.borrow() {
             let mut carrying = false;
             self.table.each(|flow, _| {
                 let stranded = flow.translation.is_none() || standing.stranded.contains(&flow.network);

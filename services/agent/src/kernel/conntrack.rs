@@ -89,6 +89,12 @@ impl Key {
 }
 
 impl Flow {
+    /// An established connection that ends at this machine's proxy.
+    pub fn proxied(key: Key) -> Self {
+        let (translation, network, status) = (None, Tag::DEFAULT, SEEN_REPLY_AND_ASSURED);
+        Self { key, translation, network, seconds_left: 0, state: 3, status, window_scales: [0; 2] }
+    }
+
     pub fn parse(message: &[u8]) -> Option<Self> {
         let [_, original, reply, status, info, _, _, timeout, mark] = index(message);
         let (_, endpoint, source) = read_tuple(reply)?;
@@ -149,13 +155,15 @@ impl Conntrack {
     }
 
     /// In force after `flush`, unless the table has a flow with the same ports on either side.
-    pub fn insert(&mut self, flow: &Flow, translation: Translation, seconds: u32) -> io::Result<()> {
-        let Flow { key, status, state, window_scales, network, .. } = *flow;
+    pub fn insert(&mut self, flow: &Flow, seconds: u32) -> io::Result<()> {
+        let Flow { key, translation, status, state, window_scales, network, .. } = *flow;
         self.push(NEW, netlink::CREATE, key, |out| {
             key.write(out);
             // The reply as it would be untranslated: the kernel then translates, as it would a first packet.
             write_tuple(out, REPLY, key.frontend.protocol, key.destination(), key.client);
-            for (kind, to) in [(DESTINATION_NAT, translation.endpoint), (SOURCE_NAT, translation.source)] {
+            for (kind, to) in
+                translation.iter().flat_map(|it| [(DESTINATION_NAT, it.endpoint), (SOURCE_NAT, it.source)])
+            {
                 out.nest(kind, |out| {
                     out.bytes(if to.is_ipv4() { 1 } else { 4 }, &octets(to.ip()));
                     out.nest(3, |out| _ = out.bytes(1, &to.port().to_be_bytes()));

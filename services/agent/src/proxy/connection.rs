@@ -15,7 +15,7 @@ use socket2::Socket;
 
 use super::post::{Letter, Receipt};
 use super::pump::{End, Pump, Scratch};
-use super::route::{Candidates, Route};
+use super::route::{Candidates, Meter, Route};
 use crate::config::Target;
 use crate::kernel;
 
@@ -28,6 +28,7 @@ pub struct Connection {
     client: End,
     server: End,
     stage: Stage,
+    meter: Meter,
     idle_seconds: u32,
     /// Ticks since the last event.
     quiet: u32,
@@ -91,9 +92,9 @@ impl Connection {
         if grace.is_none() {
             acknowledge(&client);
         }
-        let idle_seconds = route.idle_seconds;
+        let (meter, idle_seconds) = (route.meter.clone(), route.idle_seconds);
         let stage = Stage::Dialing { header: super::header(route.version, from, to), others, route };
-        Some(Self { key, client: End::new(client), server, stage, idle_seconds, quiet: 0, grace })
+        Some(Self { key, client: End::new(client), server, stage, meter, idle_seconds, quiet: 0, grace })
     }
 
     pub fn hear(&mut self, event: &Event, registry: &Registry, scratch: &mut Scratch) -> io::Result<Next> {
@@ -145,9 +146,12 @@ impl Connection {
     }
 
     pub fn advance(&mut self, scratch: &mut Scratch) -> io::Result<Next> {
-        let Self { client, server, stage: Stage::Open { up, down }, .. } = self else { return Ok(Next::Wait) };
+        let Self { client, server, stage: Stage::Open { up, down }, meter, .. } = self else { return Ok(Next::Wait) };
         let had_ended = [up.ended, down.ended];
         let busy = up.run(client, server, scratch)? | down.run(server, client, scratch)?;
+        for (end, bytes) in [&mut *client, &mut *server].into_iter().zip(&**meter).filter(|(end, _)| end.received > 0) {
+            bytes.fetch_add(std::mem::take(&mut end.received) as u64, Relaxed);
+        }
         if up.ended && down.ended {
             return Ok(Next::Close);
         }

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
@@ -22,6 +23,7 @@ use worker::{Listener, Order, Worker};
 
 use crate::config::{FrontendPort, ProxyVersion};
 use crate::decision::Decision;
+use crate::rules::Counters;
 use crate::selection::affinity_slots;
 
 #[derive(Default)]
@@ -37,7 +39,8 @@ impl Proxy {
             for (frontend, listener, choice) in decision.frontends(balancer) {
                 let Some(version) = listener.proxy else { continue };
                 let slots = balancer.affinity.then(|| affinity_slots(listener.endpoints.len()));
-                let route = Arc::new(Route::new(version, listener.idle_seconds, &choice.endpoints, slots));
+                let meter = self.routes.get(&frontend).map(|known| known.load().meter.clone()).unwrap_or_default();
+                let route = Arc::new(Route::new(version, listener.idle_seconds, &choice.endpoints, slots, meter));
                 match self.routes.get(&frontend) {
                     // Without endpoints the rules refuse. Until they do, the old ones are better than none.
                     Some(_) if route.is_empty() => {}
@@ -58,6 +61,14 @@ impl Proxy {
             self.workers.iter().try_for_each(|worker| worker.order(Order::Close(address)))?;
         }
         Ok(())
+    }
+
+    /// Fills in the bytes of its listeners. A rule that counted them would cost a stream 1% of its rate.
+    pub fn count(&self, counters: &mut Counters) {
+        for (frontend, route) in &self.routes {
+            let counts = counters.entry(*frontend).or_default();
+            [counts.bytes_in, counts.bytes_out] = route.load().meter.each_ref().map(|bytes| bytes.load(Relaxed));
+        }
     }
 
     fn listen(&mut self, frontend: FrontendPort, route: Arc<Route>) -> io::Result<()> {

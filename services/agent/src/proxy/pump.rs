@@ -48,6 +48,8 @@ struct Pipe {
 /// A socket, and what its events have said. They are hints: a wrong one costs a call, and no data.
 pub struct End {
     pub socket: Socket,
+    /// Bytes read from it, and not counted yet.
+    pub received: usize,
     readable: bool,
     writable: bool,
     /// A short read may not have emptied it.
@@ -95,7 +97,7 @@ impl Scratch {
 
 impl End {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, readable: false, writable: true, eventful: false, closing: false, portion: None }
+        Self { socket, received: 0, readable: false, writable: true, eventful: false, closing: false, portion: None }
     }
 
     pub fn note(&mut self, event: &Event) {
@@ -118,6 +120,7 @@ impl End {
     /// None if nothing has come.
     fn receive(&mut self, buffer: &mut [u8]) -> io::Result<Option<usize>> {
         let length = unless_blocked(rustix::net::recv(&self.socket, &mut *buffer, RecvFlags::empty()).map(|it| it.0))?;
+        self.received += length.unwrap_or(0);
         // A short read has emptied the socket, which saves the call that would find it empty.
         self.readable = length.is_some_and(|length| self.eventful || length == buffer.len());
         Ok(length)
@@ -175,6 +178,7 @@ impl Pump {
     fn fill(&mut self, pipe: Pipe, from: &mut End, portion: usize) -> io::Result<usize> {
         let most = PIPE_BYTES - PIPE_BYTES % portion;
         let length = unless_blocked(splice(&from.socket, None, &pipe.inlet, None, most, SPLICE))?;
+        from.received += length.unwrap_or(0);
         self.held = Held::Piped(pipe, length.unwrap_or(0));
         match length {
             None if !from.eventful => from.readable = false,

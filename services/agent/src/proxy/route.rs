@@ -2,6 +2,7 @@
 
 use std::iter::Flatten;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::config::{Endpoint, ProxyVersion, Target, octets};
@@ -12,7 +13,11 @@ const ATTEMPTS: usize = 3;
 
 pub type Candidates = Flatten<std::array::IntoIter<Option<Target>, ATTEMPTS>>;
 
+/// The bytes that a frontend's clients have sent, and those that its endpoints have. It outlives changes of the route.
+pub type Meter = Arc<[AtomicU64; 2]>;
+
 pub struct Route {
+    pub meter: Meter,
     pub version: ProxyVersion,
     pub idle_seconds: u32,
     /// The last client spoke without waiting for its server.
@@ -25,12 +30,19 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(version: ProxyVersion, idle_seconds: u32, endpoints: &[Endpoint], slots: Option<usize>) -> Self {
+    pub fn new(
+        version: ProxyVersion,
+        idle_seconds: u32,
+        endpoints: &[Endpoint],
+        slots: Option<usize>,
+        meter: Meter,
+    ) -> Self {
         let summed = endpoints.iter().filter(|endpoint| endpoint.weight > 0).scan(0, |sum, endpoint| {
             *sum += u64::from(endpoint.weight);
             Some((*sum, endpoint.target))
         });
         Self {
+            meter,
             version,
             idle_seconds,
             clients_begin: AtomicBool::new(false),

@@ -1,7 +1,8 @@
 //! Keeps the kernel's rule set as planned.
 //!
 //! An agent that does not know what the kernel holds, because it has just started or a step failed, builds a second
-//! table and swaps the two in one transaction. So does one whose sets are full. Flows live in conntrack, and notice nothing.
+//! table and swaps the two in one transaction. So does one whose sets are full, or that starts or stops tracking
+//! connections. Flows live in conntrack, and notice nothing.
 
 mod plan;
 
@@ -10,8 +11,8 @@ use std::collections::HashMap;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
-pub use plan::Circumstances;
 use plan::Plan;
+pub use plan::{Circumstances, Tracking};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -58,9 +59,15 @@ impl Rules {
         self.table.set(TABLES[usize::from(!self.has_hooks(TABLES[0]))]);
     }
 
+    /// Whether the rules in force leave the connection table out.
+    pub fn are_bare(&self) -> bool {
+        self.has_hooks(self.table.get()) && !self.has_rules(self.table.get(), "steer")
+    }
+
     /// `front` is the index of the default network's link. One call at a time.
     pub async fn apply(&self, decision: &Decision, circumstances: &Circumstances<'_>, front: u32) -> Result<()> {
-        let installed = self.installed.take().filter(|installed| installed.has_room_for(decision));
+        let bare = circumstances.tracking == Tracking::Off;
+        let installed = self.installed.take().filter(|it| it.has_room_for(decision) && it.bare == bare);
         let (fresh, before) = (installed.is_none(), installed.unwrap_or_default());
         let plan = Plan::new(decision, circumstances, &before);
         if plan.idle != before.idle {
@@ -73,10 +80,14 @@ impl Rules {
         if fresh {
             let _swapping = self.swap.lock().await;
             let new = TABLES[usize::from(old == TABLES[0])];
-            let table = include_str!("table.nft").replace("$room", &plan.room.to_string());
+            let (chains, hooks) = match bare {
+                true => ("", include_str!("bare.nft")),
+                false => (include_str!("translation.nft"), include_str!("hooks.nft")),
+            };
+            let table = include_str!("table.nft").replace("$room", &plan.room.to_string()) + chains;
             let mut steps = vec![clear("delete", new) + &expand(&table, new, front)];
             steps.extend(plan.steps_from(&before, new, &self.counters().unwrap_or_default()));
-            steps.push(expand(include_str!("hooks.nft"), new, front) + &clear("flush", old));
+            steps.push(expand(&[hooks, include_str!("admit.nft")].concat(), new, front) + &clear("flush", old));
             run(steps).await?;
             self.table.set(new);
             // A deleted table's rules run on for a moment with its maps empty, and would refuse every new flow.
@@ -134,9 +145,13 @@ impl Rules {
     }
 
     fn has_hooks(&self, table: &str) -> bool {
+        self.has_rules(table, "admit")
+    }
+
+    fn has_rules(&self, table: &str, chain: &str) -> bool {
         const GET_RULES: u16 = 10 << 8 | 7;
         let request = Batch::one(GET_RULES, netlink::DUMP, libc::NFPROTO_INET as u8, |out| {
-            out.text(1, table).text(2, "admit");
+            out.text(1, table).text(2, chain);
         });
         let mut found = false;
         self.netlink.borrow_mut().dump(&request, |_| found = true).is_ok() && found

@@ -32,6 +32,8 @@ pub struct Plan {
     pub idle: Idle,
     /// Whether any listener is proxied.
     pub proxies: bool,
+    /// No rule uses the connection table. It is fixed when the table is made.
+    pub bare: bool,
     /// The frontends that the table's sets can hold. It is fixed when the table is made.
     pub room: usize,
     timeouts: BTreeSet<(Protocol, u32)>,
@@ -65,6 +67,16 @@ pub struct Circumstances<'a> {
     /// The balancers that may start no connection.
     pub full: &'a BTreeSet<String>,
     pub settled: bool,
+    pub tracking: Tracking,
+}
+
+/// Whether the kernel tracks connections.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tracking {
+    Off,
+    /// It does not know all of the proxy's yet, and lets their packets pass.
+    Starting,
+    On,
 }
 
 impl Plan {
@@ -72,15 +84,17 @@ impl Plan {
         let config = &*decision.config;
         let mut plan = Self { idle: Idle::longest(config), timeouts: before.timeouts.clone(), ..Self::default() };
         plan.room = if before.room > 0 { before.room } else { (4 * decision.choices.len()).max(LEAST_ROOM) };
-        plan.chains.insert("sources".to_owned(), sources(&config.group));
+        plan.bare = circumstances.tracking == Tracking::Off;
         plan.chains.insert("ssh".to_owned(), only_from(&config.ssh_ranges));
         plan.proxies = config.listeners().any(|listener| listener.proxy.is_some());
-        for (name, _, address, port) in UNTRACKED.into_iter().filter(|_| plan.proxies) {
-            plan.chains.insert(name.to_owned(), untrack(&config.group, address, port));
+        if !plan.bare {
+            plan.chains.insert("sources".to_owned(), sources(&config.group));
+            for (name, _, address, port) in UNTRACKED.into_iter().filter(|_| plan.proxies) {
+                plan.chains.insert(name.to_owned(), untrack(&config.group, address, port));
+            }
         }
-        if circumstances.settled {
-            plan.members.insert(("settled".to_owned(), "tcp".to_owned()));
-        }
+        let flags = [("settled", circumstances.settled), ("adopting", circumstances.tracking == Tracking::Starting)];
+        plan.members.extend(flags.iter().filter(|(_, on)| *on).map(|(set, _)| (set.to_string(), "tcp".to_owned())));
         for interface in &config.group.interfaces {
             let frontends = interface.frontends.iter().map(|address| ("frontends", *address));
             for (set, address) in frontends.chain(interface.moving().map(|address| ("moving", address))) {
@@ -198,10 +212,7 @@ impl Plan {
 
 impl Idle {
     fn longest(config: &Config) -> Self {
-        let longest = |protocol, least| {
-            config.listeners().filter(|it| it.protocol == protocol).map(|it| it.idle_seconds).fold(least, u32::max)
-        };
-        Self { tcp: longest(Protocol::Tcp, 3600), udp: longest(Protocol::Udp, 60) }
+        Self { tcp: config.longest_idle_seconds(Protocol::Tcp), udp: config.longest_idle_seconds(Protocol::Udp) }
     }
 
     fn of(self, protocol: Protocol) -> u32 {
@@ -342,7 +353,7 @@ mod tests {
 
     fn plan(endpoints: &[(u16, u32)], before: &Plan) -> Plan {
         let decision = Decision::new(config(endpoints), |_, _| Verdict::Healthy(None), None);
-        Plan::new(&decision, &Circumstances { full: &BTreeSet::new(), settled: false }, before)
+        Plan::new(&decision, &Circumstances { full: &BTreeSet::new(), settled: false, tracking: Tracking::On }, before)
     }
 
     #[test]
