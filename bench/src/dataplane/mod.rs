@@ -22,7 +22,7 @@ const SLICE: Duration = Duration::from_secs(1);
 const CHURN: (usize, Duration) = (12, Duration::from_secs(5));
 
 pub async fn run(only: Option<&str>) -> Result<()> {
-    let plain = Shape { listeners: 1, endpoints: 2, proxied: false };
+    let plain = Shape { listeners: 1, endpoints: 2, proxied: false, guarded: false };
     for (part, shape) in [
         ("plain", plain),
         ("listeners", Shape { listeners: 1000, ..plain }),
@@ -33,8 +33,12 @@ pub async fn run(only: Option<&str>) -> Result<()> {
             compare(&Scene::start(shape).await?).await?;
         }
     }
-    if wanted(only, "proxy") {
-        proxy(&Scene::start(Shape { proxied: true, ..plain }).await?).await?;
+    for (part, guarded) in [("proxy", false), ("guarded-proxy", true)] {
+        if wanted(only, part) {
+            let shape = Shape { proxied: true, guarded, ..plain };
+            println!("-- {part}: {shape:?}");
+            proxy(&Scene::start(shape).await?).await?;
+        }
     }
     if wanted(only, "churn") {
         churn(&Scene::start(Shape { endpoints: 4, ..plain }).await?).await?;
@@ -122,7 +126,6 @@ async fn compare(scene: &Scene) -> Result<()> {
 
 /// With PROXY protocol, beside the faster peer alone.
 async fn proxy(scene: &Scene) -> Result<()> {
-    println!("-- proxy: {:?}", scene.shape);
     for (load, results) in measure(scene, &[Way::HAProxy, Way::Fairlead], PROXY_ROUNDS).await? {
         let target = if load == Load::RoundTrips { Target::None } else { Target::AtLeast(1.0) };
         results.report_rates(load, Way::HAProxy, target);

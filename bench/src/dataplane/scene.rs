@@ -27,6 +27,8 @@ pub struct Shape {
     pub endpoints: u16,
     /// With PROXY protocol v1.
     pub proxied: bool,
+    /// With a source range, for which a machine that only proxies tracks connections too.
+    pub guarded: bool,
 }
 
 impl Shape {
@@ -59,6 +61,7 @@ impl Shape {
             additional_networks: vec![AdditionalNetwork { network: "back".to_owned(), subnet: String::new() }],
             listeners: self.ports().map(listener).collect(),
             endpoints: self.endpoints().map(endpoint).collect(),
+            source_ranges: Vec::from_iter(self.guarded.then(|| "198.18.0.0/16".to_owned())),
             ..LoadBalancerSpec::default()
         };
         LoadBalancer::new("web", spec)

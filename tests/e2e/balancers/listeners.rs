@@ -110,7 +110,7 @@ async fn idle_flows_last_an_hour_or_a_minute_unless_the_listener_says_otherwise(
 
     let machine = stack.machine(active(&web));
     eventually("each flow has its listener's timeout", async || {
-        let table = std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", machine.pid()))?;
+        let table = machine.flows();
         for (port, timeout) in [(80, 3600), (81, 7200), (82, 60), (83, 500)] {
             let flow = table.lines().find(|line| line.contains(&format!("dport={port} "))).unwrap_or_default();
             let left: u32 = flow.split_whitespace().nth(4).unwrap_or_default().parse()?;
