@@ -36,6 +36,11 @@ impl Adoption {
         Ok(table.flush()?)
     }
 
+    /// Has the next review look for this flow's socket.
+    pub fn doubt(&mut self, key: Key) {
+        self.doubtful.insert(key);
+    }
+
     /// Removes the doubtful entries whose sockets are gone. One that is still open both ways will end in plain sight.
     pub fn review(&mut self, table: &mut Conntrack) -> Result<()> {
         let started = Instant::now();

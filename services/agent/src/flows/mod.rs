@@ -266,6 +266,10 @@ impl Walker {
             self.table.each(|flow, _| {
                 let stranded = flow.translation.is_none() || standing.stranded.contains(&flow.network);
                 carrying |= stranded && flow.key.frontend.protocol == Protocol::Tcp && !flow.is_closed();
+                // After a reset whose sequence number the table doubts, an entry outlives its socket by 5 minutes.
+                if flow.translation.is_none() && !flow.is_closed() && !flow.is_opening() {
+                    self.adoption.doubt(flow.key);
+                }
             })?;
             self.failover.update(|situation| situation.carrying = carrying || self.failover.standing().active);
         }
