@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use procfs::net::{TcpState, tcp, tcp6};
@@ -13,6 +13,8 @@ use crate::kernel::conntrack::{Conntrack, Flow, Key};
 
 /// Listing many sockets is slow, so the pause after a review is this many times its length.
 const REST: u32 = 20;
+/// A drain may be waiting for the next.
+const LONGEST_REST: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Adoption {
@@ -52,7 +54,7 @@ impl Adoption {
         self.doubtful.extract_if(|key| !sockets.contains_key(key)).try_for_each(|key| table.delete(key))?;
         self.doubtful.retain(|key| sockets[key] != TcpState::Established);
         self.doubtful.shrink_to_fit();
-        self.next_review = Some(Instant::now() + started.elapsed() * REST);
+        self.next_review = Some(Instant::now() + LONGEST_REST.min(started.elapsed() * REST));
         Ok(table.flush()?)
     }
 }
