@@ -120,7 +120,6 @@ impl HostMachine {
         Ok(String::from_utf8_lossy(&reply).trim().to_owned())
     }
 
-    /// The pid of its init. Its private /run is under `/proc/PID/root`.
     /// The kernel's connection table, a line for each flow.
     pub fn flows(&self) -> String {
         std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", self.pid())).expect("the machine runs")
@@ -136,6 +135,7 @@ impl HostMachine {
         .await;
     }
 
+    /// The pid of its init. Its private /run is under `/proc/PID/root`.
     pub fn pid(&self) -> u32 {
         self.sandbox.init().expect("the machine runs").pid()
     }

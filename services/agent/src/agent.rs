@@ -16,7 +16,7 @@ use crate::config::{Config, Group, Listener, Tag};
 use crate::control::Control;
 use crate::decision::Decision;
 use crate::failover::{Failover, Standing};
-use crate::flows::Flows;
+use crate::flows::{Flows, nudge};
 use crate::health::{Health, Verdict};
 use crate::kernel::links::{Indices, LEASE_SECONDS, Links};
 use crate::kernel::settings;
@@ -33,6 +33,8 @@ const FIRST_CHECKS: Duration = Duration::from_millis(10);
 const HANDSHAKES: Duration = Duration::from_millis(10);
 /// Long enough for the neighbours to learn where the addresses went.
 const STRAGGLERS: Duration = Duration::from_millis(500);
+/// A cloud's firewall forgets a connection after 5 minutes if it sees only one direction, as of one that drains.
+const REMINDER: Duration = Duration::from_secs(120);
 
 struct Agent<'a> {
     control: &'a Control,
@@ -212,7 +214,13 @@ impl<'a> Agent<'a> {
     async fn hand_over(&self) -> Result<()> {
         let mut standing = self.failover.changes();
         loop {
-            let successor = standing.wait_for(|it| it.successor.is_some()).await?.successor.clone().unwrap_or_default();
+            let Ok(wanted) = timeout(REMINDER, standing.wait_for(|it| it.successor.is_some())).await else {
+                if self.failover.situation().carrying && !self.failover.standing().active {
+                    nudge(|flow| flow.translation.is_none()).await;
+                }
+                continue;
+            };
+            let successor = wanted.map(|it| it.successor.clone())?.unwrap_or_default();
             // Draining takes the connection table. The first copy does the bulk of the work, to keep the hold short.
             if timeout(RETRY, self.flows.regain_sight()).await.is_ok()
                 && self.flows.flush(&successor).await
@@ -220,7 +228,8 @@ impl<'a> Agent<'a> {
             {
                 sleep(HANDSHAKES).await;
                 if self.flows.flush(&successor).await {
-                    self.failover.update(|situation| situation.copied_to = Some(successor));
+                    self.failover
+                        .update(|situation| (situation.copied_to, situation.parting) = (Some(successor), true));
                     let resigned = timeout(RETRY, standing.wait_for(|it| !it.active)).await.is_ok();
                     self.failover.update(|situation| situation.copied_to = None);
                     if resigned {
@@ -228,6 +237,10 @@ impl<'a> Agent<'a> {
                     }
                 }
                 _ = self.rules.release(hold).await.inspect_err(|error| tracing::warn!("{error:#}"));
+                if !self.failover.standing().active {
+                    nudge(|_| true).await;
+                }
+                self.failover.update(|situation| situation.parting = false);
             }
             _ = timeout(RETRY, standing.wait_for(|it| !it.active)).await;
         }

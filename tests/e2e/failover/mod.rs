@@ -1,6 +1,7 @@
 //! Failover on the host cloud, with real packets.
 
 mod crashes;
+mod idle;
 mod image;
 mod planned;
 

@@ -416,7 +416,7 @@ impl Election {
         Standing {
             active,
             ready: self.is_ready(situation),
-            drained: self.group.retiring && self.role == Role::Standby && !situation.carrying,
+            drained: self.group.retiring && self.role == Role::Standby && !situation.carrying && !situation.parting,
             leader: self.last_leader.clone().filter(|_| !active),
             concurs: !active && self.leader().is_some_and(|(_, leader)| leader.findings == situation.findings),
             successor: self.successor(situation),

@@ -44,6 +44,8 @@ pub struct Situation {
     pub copied_to: Option<String>,
     /// The machine has connections that no other can carry, or has not looked since it was active.
     pub carrying: bool,
+    /// It is handing over, and has yet to nudge the idle connections.
+    pub parting: bool,
     /// The networks on which no endpoint answers.
     pub mute: Vec<Tag>,
     /// A digest of the checks' latest results.
@@ -52,8 +54,8 @@ pub struct Situation {
 
 impl Situation {
     fn new(group: Arc<Group>, indices: Indices, carrying: bool) -> Self {
-        let mute = Vec::new();
-        Self { group, indices, loaded: false, copied_from: None, copied_to: None, carrying, mute, findings: 0 }
+        let (loaded, parting, mute) = (false, false, Vec::new());
+        Self { group, indices, loaded, copied_from: None, copied_to: None, carrying, parting, mute, findings: 0 }
     }
 }
 

@@ -26,9 +26,10 @@ pub struct Adoption {
 impl Adoption {
     /// Call it once new connections are tracked.
     pub fn adopt(&mut self, table: &mut Conntrack, config: &Config) -> Result<()> {
-        // These may be left from the last time of tracking.
-        table.each(|flow, _| self.doubtful.extend(flow.translation.is_none().then_some(flow.key)))?;
         let frontends = &config.group.interfaces[0].frontends;
+        // These may be left from the last time of tracking. One that began as it ended has no mark.
+        let proxied = |flow: &Flow| flow.translation.is_none() && frontends.contains(&flow.key.frontend.address);
+        table.each_marked(0, |flow, _| self.doubtful.extend(proxied(&flow).then_some(flow.key)))?;
         for key in sockets(|address| frontends.contains(address))?.into_keys() {
             table.delete(key)?;
             table.insert(&Flow::proxied(key), config.longest_idle_seconds(Protocol::Tcp))?;

@@ -6,6 +6,8 @@
 mod adoption;
 mod census;
 mod copy;
+mod nudge;
+mod packet;
 mod relay;
 
 use std::collections::HashMap;
@@ -19,6 +21,7 @@ use arc_swap::ArcSwapOption;
 pub use census::Census;
 use census::Tally;
 use copy::Links;
+pub use nudge::nudge;
 use tokio::sync::{oneshot, watch};
 
 use crate::config::{Config, FrontendPort, Protocol};

@@ -79,7 +79,7 @@ impl Key {
         write_tuple(out, ORIGINAL, self.frontend.protocol, self.client, self.destination());
     }
 
-    fn destination(&self) -> SocketAddr {
+    pub fn destination(&self) -> SocketAddr {
         SocketAddr::new(self.frontend.address, self.frontend.port)
     }
 
@@ -120,6 +120,11 @@ impl Flow {
         matches!(self.state, 1 | 2)
     }
 
+    /// It is TCP, and at least one end may still send.
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, 3..=5)
+    }
+
     pub fn is_closed(&self) -> bool {
         matches!(self.state, 7 | 8)
     }
@@ -136,9 +141,14 @@ impl Conntrack {
     }
 
     /// Calls `each` with every flow that a listener admitted, and the message that it was parsed from.
-    pub fn each(&mut self, mut each: impl FnMut(Flow, &[u8])) -> io::Result<()> {
+    pub fn each(&mut self, each: impl FnMut(Flow, &[u8])) -> io::Result<()> {
+        self.each_marked(1, each)
+    }
+
+    /// The same, for those whose mark has these bits.
+    pub fn each_marked(&mut self, bits: u32, mut each: impl FnMut(Flow, &[u8])) -> io::Result<()> {
         let request = Batch::one(GET, netlink::DUMP, 0, |out| {
-            out.bytes(MARK, &1_u32.to_be_bytes()).bytes(MARK_MASK, &1_u32.to_be_bytes());
+            out.bytes(MARK, &bits.to_be_bytes()).bytes(MARK_MASK, &bits.to_be_bytes());
         });
         self.netlink.dump(&request, |message| Flow::parse(message).into_iter().for_each(|flow| each(flow, message)))
     }

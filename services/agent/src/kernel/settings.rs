@@ -63,6 +63,8 @@ pub fn track_connections(tcp: u32, udp: u32) -> Result<()> {
         // A packet from the middle of an unknown connection must not be dealt to some endpoint.
         ("tcp_loose", 0),
         ("tcp_be_liberal", 1),
+        // An adopted connection's entry may have taken its sequence numbers from a nudge.
+        ("tcp_ignore_invalid_rst", 1),
         ("tcp_timeout_established", tcp),
         // One side may go on sending for long after the other has finished.
         ("tcp_timeout_close_wait", tcp),
