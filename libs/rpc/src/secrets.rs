@@ -95,19 +95,24 @@ impl Secrets {
         ca.distinguished_name.push(DnType::CommonName, "Fairlead CA");
         ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         ca.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
-        let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+        let ca = CertifiedIssuer::self_signed(ca, generate_key()?)?;
 
         let loopback = [SERVICE_NAME, "localhost", "127.0.0.1", "::1"].map(str::to_owned);
         let mut service = CertificateParams::new([&loopback, hosts].concat())?;
         service.distinguished_name.push(DnType::CommonName, SERVICE_NAME);
         service.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         service.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate()?;
+        let key = generate_key()?;
 
         write_private(&self.certificate(), service.signed_by(&key, &ca)?.pem())?;
         write_private(&self.key(), key.serialize_pem())?;
         write_private(&self.ca(), ca.pem())
     }
+}
+
+/// As strong as the handshake's key exchange. P-384, the library's default, makes each handshake many times dearer.
+fn generate_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// Letters and digits from the system's secure generator: 5.95 bits each.
