@@ -125,6 +125,12 @@ impl HostMachine {
         std::fs::read_to_string(format!("/proc/{}/net/nf_conntrack", self.pid())).expect("the machine runs")
     }
 
+    /// The same for the cloud's firewalls, with a line for each port that a flow passes.
+    pub fn cloud_flows(&self) -> String {
+        let table = self.fabric.in_network(|| fs::read_to_string("/proc/thread-self/net/nf_conntrack"));
+        table.flatten().expect("the cloud runs")
+    }
+
     /// Waits until the rules of a balancer's machine use the connection table, or until none does.
     pub async fn until_tracking(&self, wanted: bool) {
         crate::eventually("tracking is as wanted", async || {

@@ -43,6 +43,7 @@ async fn either_end_closes_after_a_roll(listener: &str, tracked: bool) {
         let [client, server] = connect(frontend).await;
         pairs.extend([[server, client], connect(frontend).await]);
     }
+    let lasting = if tracked { Some(connect(group.addresses[0]).await) } else { None };
     // A delayed ACK would tell the successor's firewall of its connection.
     eventually("the connections are silent", async || {
         for machine in [old, &scene.stack.machine("web-3")] {
@@ -70,6 +71,13 @@ async fn either_end_closes_after_a_roll(listener: &str, tracked: bool) {
         assert_eq!(ending(&mut first).await, Err(ErrorKind::ConnectionReset));
     }
     scene.group_of(1, &group.names).await;
+    // No machine is left to nudge it again, so the ports on both its legs must remember it for its idle hour.
+    for port in lasting.iter().flat_map(|[client, server]| [client.local_addr(), server.peer_addr()]) {
+        let (table, port) = (scene.client.cloud_flows(), format!("port={} ", port.unwrap().port()));
+        let entries = table.lines().filter(|it| it.contains(&port) && it.contains(" ESTABLISHED "));
+        let seconds: Vec<u32> = entries.map(|it| it.split_whitespace().nth(4).unwrap().parse().unwrap()).collect();
+        assert!(seconds.len() >= 2 && seconds.iter().all(|left| *left > 3600), "{port}in {table}");
+    }
     scene.stack.assert_clean().await;
 }
 

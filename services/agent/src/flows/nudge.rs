@@ -14,15 +14,26 @@ use crate::kernel::conntrack::{Conntrack, Flow};
 /// A pause follows so many connections, or their answers would crowd out the traffic.
 const BURST: usize = 50;
 const PAUSE: Duration = Duration::from_millis(1);
+/// Linux answers one such ACK in 500 ms.
+const BETWEEN_ROUNDS: Duration = Duration::from_millis(600);
 
 /// Call it once the neighbours know where the addresses went.
 pub async fn nudge(wanted: fn(&Flow) -> bool) {
-    if let Ok(Err(error)) = tokio::task::spawn_blocking(move || send(wanted)).await {
+    // After only one packet each way, the firewall would forget a connection in 5 minutes.
+    let twice = move || -> io::Result<()> {
+        if round(wanted)? > 0 {
+            std::thread::sleep(BETWEEN_ROUNDS);
+            round(wanted)?;
+        }
+        Ok(())
+    };
+    if let Ok(Err(error)) = tokio::task::spawn_blocking(twice).await {
         tracing::warn!("cannot nudge idle connections: {error}");
     }
 }
 
-fn send(wanted: fn(&Flow) -> bool) -> io::Result<()> {
+/// Returns how many connections it nudged.
+fn round(wanted: fn(&Flow) -> bool) -> io::Result<usize> {
     let (raw, mut count) = (RawSockets::open()?, 0_usize);
     Conntrack::open()?.each(|flow, _| {
         if !flow.is_open() || !wanted(&flow) {
@@ -37,5 +48,6 @@ fn send(wanted: fn(&Flow) -> bool) -> io::Result<()> {
         if count.is_multiple_of(BURST) {
             std::thread::sleep(PAUSE);
         }
-    })
+    })?;
+    Ok(count)
 }
